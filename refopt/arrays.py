@@ -1,0 +1,52 @@
+"""Array types, and the marks that say what a field of a state holds."""
+
+from collections.abc import Sequence
+from typing import Annotated, Any
+
+import ml_dtypes
+import numpy as np
+from numpy.typing import NDArray
+
+Array = NDArray[Any]
+Shape = tuple[int, ...]
+
+# A second moment is never negative and ends up under a division, so narrow storage
+# may round it up but never to zero.
+FirstMoment = Annotated[Array, "first moment"]
+SecondMoment = Annotated[Array, "second moment"]
+
+bfloat16 = np.dtype(ml_dtypes.bfloat16)
+FLOATS = ("float64", "float32", "bfloat16", "float16")
+
+
+def as_floats(name: str, value: Any) -> Array:
+    """`value` as an array, or a TypeError that names it if it holds no floats."""
+    array = np.asanyarray(value)
+    if array.dtype.name not in FLOATS:
+        raise TypeError(f"{name} has dtype {array.dtype}; expected one of {', '.join(FLOATS)}")
+    return array
+
+
+def filled(shape: Sequence[int], value: float) -> Array:
+    """An array with one value everywhere. It is read-only and takes no memory."""
+    return np.broadcast_to(np.float64(value), tuple(shape))
+
+
+def zeros(shape: Sequence[int]) -> Array:
+    """Where a moment starts."""
+    return filled(shape, 0.0)
+
+
+def dot(a: Array, b: Array) -> Array:
+    """⟨a, b⟩ over the last axis, which is kept so that the result broadcasts."""
+    return np.sum(a * b, axis=-1, keepdims=True)
+
+
+def norm(a: Array) -> Array:
+    """‖a‖ over the last axis, which is kept."""
+    return np.sqrt(dot(a, a))
+
+
+def ratio(a: Array, b: Array, at_zero: float) -> Array:
+    """a / b, and the limit `at_zero` where b is 0."""
+    return np.where(b == 0, at_zero, a / np.where(b == 0, 1.0, b))

@@ -1,0 +1,1 @@
+"""State as plain items, as CBOR, and as files."""
