@@ -1,0 +1,107 @@
+"""Records on disk: 55799(["refopt", format version, item, CRC-32]), written atomically."""
+
+import itertools
+import mmap
+import os
+import secrets
+import stat
+import zlib
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+from refopt.records import cbor
+from refopt.records.items import Precision, RecordError, from_item, into_item
+
+FORMAT_VERSION = 1
+MAGIC = b"\xd9\xd9\xf7\x84\x66refopt"
+CHECKSUM_HEAD = b"\x44"
+
+FilePath = str | os.PathLike[str]
+
+
+def save(path: FilePath, value: Any, precision: Precision | None = None) -> None:
+    """Write a state, or any other record. Until the new file is whole, the old one stays.
+
+    `precision` converts the moments, as in `into_item`. The default keeps every bit.
+    """
+    write_item(path, into_item(value, precision))
+
+
+def load(path: FilePath) -> Any:
+    """What `save` wrote. A file that is not such a record raises RecordError."""
+    with blaming(path):
+        return from_item(read_item(path))
+
+
+@contextmanager
+def blaming(path: FilePath) -> Iterator[None]:
+    """Put the file's name in front of the message of a RecordError."""
+    try:
+        yield
+    except RecordError as error:
+        raise RecordError(f"{os.fspath(path)}: {error}") from None
+
+
+def write_item(path: FilePath, item: Any) -> None:
+    """Write a plain item as a record."""
+    pieces = itertools.chain([MAGIC, cbor.encode(FORMAT_VERSION)], cbor.chunks(item))
+    write_atomically(Path(path).resolve(), _with_checksum(pieces))
+
+
+def read_item(path: FilePath, copy: bool = True) -> Any:
+    """The plain item in a record. Without `copy`, its arrays are views of the file."""
+    try:
+        with Path(path).open("rb") as file:
+            size = os.fstat(file.fileno()).st_size
+            data = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) if size else b""
+    except OSError as error:
+        raise RecordError(f"cannot be read: {error.strerror}") from None
+    return parse(memoryview(data), copy)
+
+
+def parse(data: memoryview, copy: bool = True) -> Any:
+    """The plain item in the bytes of a record."""
+    if not data or not MAGIC.startswith(data[: len(MAGIC)]):
+        raise RecordError("not a refopt record" if data else "it is empty")
+    if len(data) < len(MAGIC) + 7:
+        raise RecordError("it is truncated")
+    if (version := data[len(MAGIC)]) != FORMAT_VERSION:
+        raise RecordError(f"its format version is {version}; this refopt reads {FORMAT_VERSION}")
+    if data[-5:] != CHECKSUM_HEAD + zlib.crc32(data[:-5]).to_bytes(4):
+        raise RecordError("its checksum is wrong: the file is truncated or corrupt")
+    return cbor.decode(data[len(MAGIC) + 1 : -5], copy)
+
+
+def _with_checksum(pieces: Iterable[cbor.Bytes]) -> Iterator[cbor.Bytes]:
+    checksum = 0
+    for piece in pieces:
+        checksum = zlib.crc32(piece, checksum)
+        yield piece
+    yield CHECKSUM_HEAD + checksum.to_bytes(4)
+
+
+def write_atomically(path: Path, pieces: Iterable[cbor.Bytes]) -> None:
+    """Write beside `path`, sync, and rename. An existing file keeps its permissions."""
+    if path.exists() and not path.is_file():
+        raise OSError(f"{path} is not a regular file")
+    partial = path.with_name(f".{path.name[:100]}.{secrets.token_hex(4)}.partial")
+    try:
+        with partial.open("xb", buffering=1 << 20) as file:
+            if path.exists():
+                partial.chmod(stat.S_IMODE(path.stat().st_mode))
+            file.writelines(pieces)
+            file.flush()
+            os.fsync(file.fileno())
+        partial.replace(path)
+    except OSError as error:
+        raise OSError(error.errno, error.strerror, str(path)) from None
+    finally:
+        partial.unlink(missing_ok=True)
+    if os.name == "posix":  # elsewhere a directory cannot be opened
+        directory = os.open(path.parent, os.O_RDONLY)
+        try:
+            os.fsync(directory)
+        finally:
+            os.close(directory)
