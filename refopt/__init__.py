@@ -1,0 +1,85 @@
+"""An executable specification of optimizers and their state, in NumPy."""
+
+from refopt import butterfly, rotary_scaling, schedules
+from refopt.checkpoint import Checkpoint
+from refopt.clipping import Clipping
+from refopt.groups import Group, not_a_matrix
+from refopt.manifolds import SPD, Euclidean, Lorentz, Manifold, PoincareBall, Sphere, Stiefel
+from refopt.optimizer import Optimizer, OptimizerState
+from refopt.records.files import load, save
+from refopt.records.items import RecordError, from_item, into_item
+from refopt.rotary import RotaryEncoding
+from refopt.rows import RowGradient
+from refopt.rule import Rule
+from refopt.rules.adadelta import AdaDelta, AdaDeltaState
+from refopt.rules.adafactor import Adafactor, AdafactorState
+from refopt.rules.adagrad import Adagrad, AdagradState
+from refopt.rules.adam import Adam, AdamState
+from refopt.rules.adamax import Adamax, AdamaxState
+from refopt.rules.adamw import AdamW
+from refopt.rules.lion import Lion, LionState
+from refopt.rules.muon import Muon, MuonState
+from refopt.rules.riemannian_adagrad import RiemannianAdagrad, RiemannianAdagradState
+from refopt.rules.riemannian_adam import RiemannianAdam, RiemannianAdamState
+from refopt.rules.riemannian_sgd import RiemannianSGD, RiemannianSGDState
+from refopt.rules.rmsprop import RMSprop, RMSpropState
+from refopt.rules.sgd import SGD, SGDState
+from refopt.rules.twiddle import Twiddle, TwiddleState
+from refopt.state import State
+from refopt.twiddle_pair import TwiddleOptState
+
+__all__ = [
+    "SGD",
+    "SPD",
+    "AdaDelta",
+    "AdaDeltaState",
+    "Adafactor",
+    "AdafactorState",
+    "Adagrad",
+    "AdagradState",
+    "Adam",
+    "AdamState",
+    "AdamW",
+    "Adamax",
+    "AdamaxState",
+    "Checkpoint",
+    "Clipping",
+    "Euclidean",
+    "Group",
+    "Lion",
+    "LionState",
+    "Lorentz",
+    "Manifold",
+    "Muon",
+    "MuonState",
+    "Optimizer",
+    "OptimizerState",
+    "PoincareBall",
+    "RMSprop",
+    "RMSpropState",
+    "RecordError",
+    "RiemannianAdagrad",
+    "RiemannianAdagradState",
+    "RiemannianAdam",
+    "RiemannianAdamState",
+    "RiemannianSGD",
+    "RiemannianSGDState",
+    "RotaryEncoding",
+    "RowGradient",
+    "Rule",
+    "SGDState",
+    "Sphere",
+    "State",
+    "Stiefel",
+    "Twiddle",
+    "TwiddleOptState",
+    "TwiddleState",
+    "butterfly",
+    "from_item",
+    "into_item",
+    "load",
+    "not_a_matrix",
+    "rotary_scaling",
+    "save",
+    "schedules",
+]

@@ -1,0 +1,161 @@
+"""An optimizer over a tree of parameters: clipping, groups, a schedule and a rule for each leaf."""
+
+import glob
+from collections.abc import Iterable, Mapping
+from dataclasses import KW_ONLY, dataclass, field, replace
+from typing import Any, Self
+
+import numpy as np
+
+from refopt import trees
+from refopt.arrays import Array, as_floats
+from refopt.clipping import Clipping, global_norm
+from refopt.groups import Group, matches
+from refopt.manifolds import Manifold
+from refopt.records.items import Recordable
+from refopt.rows import RowGradient, summed
+from refopt.rule import Rule, check_gradient_shape
+from refopt.rules.riemannian import RiemannianRule
+from refopt.schedules import Schedule
+from refopt.state import State
+from refopt.trees import Tree, naming
+from refopt.validation import Count
+
+
+@dataclass(frozen=True, eq=False)
+class OptimizerState(Recordable):
+    """The state of a whole run.
+
+    Attributes:
+        step: How many steps were taken. Schedules read this.
+        parameters: The state of each parameter, by path, with its own step count.
+        skipped_steps: How many steps were skipped because a gradient was not finite.
+        skipped_rows: How many rows out of range a compiled step of the backend has ignored.
+        grad_norm: The norm of the latest gradients before clipping, if it was measured.
+    """
+
+    step: Count = 0
+    parameters: dict[str, State] = field(default_factory=dict)
+    skipped_steps: Count = 0
+    skipped_rows: Count = 0
+    grad_norm: Array | None = None
+
+
+@dataclass(frozen=True)
+class Optimizer(Recordable):
+    """Applies a rule to every parameter that has a gradient. Both methods are pure.
+
+    Args:
+        rule: The rule for parameters in no group.
+        groups: A parameter belongs to the first one that matches it.
+        manifolds: For a Riemannian rule, manifolds by path pattern. The first match counts.
+        clipping: Limits on the gradients.
+        schedule: Gives the learning rate in place of the rule's.
+
+    >>> from refopt import SGD
+    >>> optimizer = Optimizer(SGD(0.5), groups=(Group("*.bias", lr_scale=0.5),))
+    >>> params = {"layer": {"weight": np.ones(1), "bias": np.ones(1)}}
+    >>> optimizer.step(params, params, optimizer.init(params))[0]
+    {'layer': {'weight': array([0.5]), 'bias': array([0.75])}}
+    """
+
+    rule: Rule[Any]
+    _: KW_ONLY
+    groups: tuple[Group, ...] = ()
+    manifolds: tuple[tuple[str, Manifold], ...] = ()
+    clipping: Clipping = field(default_factory=Clipping)
+    schedule: Schedule | None = None
+
+    def __post_init__(self) -> None:
+        if isinstance(self.manifolds, Mapping):
+            object.__setattr__(self, "manifolds", tuple(self.manifolds.items()))
+        super().__post_init__()
+        for group in self.groups:
+            group.rule_beside(self.rule)
+
+    def init(self, parameters: Tree) -> OptimizerState:
+        """The state before the first step. A parameter left out here may still join later."""
+        leaves = trees.flatten(parameters)
+        self.check_patterns(leaves)
+        states = {}
+        for path, x in leaves.items():
+            with naming(path):
+                states[path] = self.rule_for(path, self.group_of(path, x))[0].init(x)
+        return OptimizerState(parameters=states)
+
+    def step(
+        self, parameters: Tree, gradients: Tree, state: OptimizerState
+    ) -> tuple[Tree, OptimizerState]:
+        """One step. A parameter without a gradient keeps its value, moments and step count."""
+        leaves = trees.flatten(parameters)
+        values, rows = _read_gradients(trees.flatten(gradients), leaves)
+        if self.clipping.measures:
+            state = replace(state, grad_norm=global_norm(values.values()))
+        if self.clipping.skips and not all(np.isfinite(g).all() for g in values.values()):
+            return parameters, replace(state, skipped_steps=state.skipped_steps + 1)
+        rate = self.schedule(state.step) if self.schedule else self.rule.learning_rate
+        states = dict(state.parameters)
+        for path, g in self.clipping.apply(values).items():
+            with naming(path):
+                x = leaves[path]
+                rule, lr_scale = self.rule_for(path, self.group_of(path, x))
+                rule = replace(rule, learning_rate=rate * lr_scale)
+                own = states[path] if path in states else rule.init(x)
+                if rule.shared_step:
+                    own = replace(own, step=state.step)
+                gradient: Any = RowGradient(rows[path], g) if path in rows else g
+                leaves[path], states[path] = rule.step(x, gradient, own)
+        state = replace(state, step=state.step + 1, parameters=states)
+        return trees.with_leaves(parameters, leaves), state
+
+    def group_of(self, path: str, parameter: Any) -> int | None:
+        """The number of the parameter's group."""
+        return next((i for i, g in enumerate(self.groups) if g.matches(path, parameter)), None)
+
+    def rule_for(self, path: str, group: int | None) -> tuple[Rule[Any], float]:
+        """The rule of a parameter in this group, and its multiple of the learning rate."""
+        rule, lr_scale = self.rule, 1.0
+        if group is not None:
+            rule, lr_scale = self.groups[group].rule_beside(rule), self.groups[group].lr_scale
+        for pattern, manifold in self.manifolds:
+            if matches(path, pattern):
+                if not isinstance(rule, RiemannianRule):
+                    raise ValueError(f"it has a manifold, which {type(rule).__name__} ignores")
+                return replace(rule, manifold=manifold), lr_scale
+        return rule, lr_scale
+
+    def check_patterns(self, paths: Iterable[str]) -> None:
+        """Raise if a pattern matches none of these paths, as a typo would."""
+        paths = dict.fromkeys(paths)
+        patterns = [p for group in self.groups if not callable(group.match) for p in group.match]
+        for pattern in [*patterns, *dict(self.manifolds)]:
+            if pattern not in paths and not any(matches(path, pattern) for path in paths):
+                some = ", ".join(list(paths)[:5])
+                raise ValueError(f"the pattern {pattern!r} matches no parameter; some are: {some}")
+
+    def without_code(self, group_of: Mapping[str, int | None]) -> Self:
+        """What a record can hold: no schedule, and for each predicate the paths that it picked."""
+        groups = tuple(
+            group.matching(sorted(glob.escape(path) for path, g in group_of.items() if g == i))
+            if callable(group.match)
+            else group
+            for i, group in enumerate(self.groups)
+        )
+        return replace(self, groups=groups, schedule=None)
+
+
+def _read_gradients(
+    gradients: dict[str, Any], parameters: dict[str, Any]
+) -> tuple[dict[str, Array], dict[str, Array]]:
+    """The gradients' values in float64, and the row numbers of those that are row-sparse."""
+    trees.check_gradients_have_parameters(gradients, parameters)
+    values, rows = {}, {}
+    for path, g in gradients.items():
+        with naming(path):
+            if isinstance(g, RowGradient):
+                g = summed(g, np.shape(parameters[path]))
+                rows[path], values[path] = g.indices, g.values
+            else:
+                values[path] = as_floats("the gradient", g).astype(np.float64)
+                check_gradient_shape(np.shape(parameters[path]), values[path].shape)
+    return values, rows

@@ -1,0 +1,56 @@
+"""Nested dicts, lists and tuples of parameters, addressed by paths such as "layers.0.weight"."""
+
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager
+from typing import Any
+
+Tree = Any
+
+
+def flatten(tree: Tree) -> dict[str, Any]:
+    """The leaves by path. None is no leaf."""
+    leaves: dict[str, Any] = {}
+
+    def visit(node: Tree, path: str) -> None:
+        if isinstance(node, dict | list | tuple):
+            for key, child in node.items() if isinstance(node, dict) else enumerate(node):
+                visit(child, child_path(path, key))
+        elif node is not None:
+            if path in leaves:
+                raise ValueError(f"two parameters have the path {path!r}")
+            leaves[path] = node
+
+    visit(tree, "")
+    return leaves
+
+
+def with_leaves(tree: Tree, leaves: Mapping[str, Any], path: str = "") -> Tree:
+    """A copy of the tree in which the leaves at these paths are replaced."""
+    if isinstance(tree, dict):
+        return {k: with_leaves(child, leaves, child_path(path, k)) for k, child in tree.items()}
+    if isinstance(tree, list | tuple):
+        children = [with_leaves(child, leaves, child_path(path, i)) for i, child in enumerate(tree)]
+        return getattr(tree, "_make", type(tree))(children)
+    return leaves.get(path, tree)
+
+
+def child_path(path: str, key: object) -> str:
+    """The path of a child."""
+    return f"{path}.{key}" if path else str(key)
+
+
+def check_gradients_have_parameters(gradients: Iterable[str], parameters: Mapping) -> None:
+    """Raise if a gradient's path leads to no parameter."""
+    for path in gradients:
+        if path not in parameters:
+            raise ValueError(f"there is a gradient for {path!r}, but no such parameter")
+
+
+@contextmanager
+def naming(path: str) -> Iterator[None]:
+    """Put a parameter's path in front of the message of an error about it."""
+    try:
+        yield
+    except (TypeError, ValueError, IndexError) as error:
+        error.args = (f"parameter {path!r}: {error}",)
+        raise
