@@ -1,6 +1,6 @@
 """An executable specification of optimizers and their state, in NumPy."""
 
-from refopt import butterfly, rotary_scaling, schedules
+from refopt import butterfly, interop, rotary_scaling, schedules
 from refopt.checkpoint import Checkpoint
 from refopt.clipping import Clipping
 from refopt.groups import Group, not_a_matrix
@@ -76,6 +76,7 @@ __all__ = [
     "TwiddleState",
     "butterfly",
     "from_item",
+    "interop",
     "into_item",
     "load",
     "not_a_matrix",

@@ -59,7 +59,9 @@ def step_rows(
     """Apply a dense `step` to the named rows. The step count belongs to the whole table."""
     gradient = summed(gradient, x.shape)
     rows = gradient.indices
-    tables = state.moments() | ({} if state.residual is None else {"residual": state.residual})
+    tables = state.moments()
+    if state.residual is not None:
+        tables["residual"] = state.residual
 
     def with_rows(table: Array, new_rows: Array) -> Any:
         table = table.astype(new_rows.dtype)

@@ -11,8 +11,8 @@ import numpy as np
 from refopt.arrays import Array, Shape
 from refopt.configuration import Configuration
 
-MAPS = ("project", "project_tangent", "riemannian_gradient", "inner", "retract", "transport")
-MAPS += ("exp", "log", "distance", "contains")
+MAPS = {"project", "project_tangent", "riemannian_gradient", "inner", "retract", "transport"}
+MAPS |= {"exp", "log", "distance", "contains"}
 
 
 @dataclass(frozen=True)

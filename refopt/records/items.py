@@ -62,7 +62,10 @@ def into_item(value: Any, precision: Precision | None = None) -> Any:
     `precision` converts moments and nothing else: "double" to float64, "full" to float32 and
     "half" to bfloat16, whose range is float32's. By default no bit changes.
     """
-    conform("precision", precision, Precision | None)
+    if precision is not None:
+        conform("precision", precision, Precision)
+    if hasattr(type(value), "recorded"):  # an object of another backend names its counterpart
+        value = value.recorded()
     if isinstance(value, Recordable):
         fields = value.recorded_fields()
         for name, order in value.moment_orders().items():

@@ -1,0 +1,78 @@
+"""refopt's optimizers on MLX. Use `import mlx_backend as optim` in place of `mlx.optimizers`."""
+
+from mlx.optimizers import (
+    Optimizer,
+    cosine_decay,
+    exponential_decay,
+    join_schedules,
+    linear_schedule,
+    schedulers,
+    step_decay,
+)
+
+from mlx_backend import butterfly
+from mlx_backend.clipping import clip_grad_norm
+from mlx_backend.groups import Group
+from mlx_backend.manifolds import SPD, Euclidean, Lorentz, Manifold, PoincareBall, Sphere, Stiefel
+from mlx_backend.multi import MultiOptimizer
+from mlx_backend.optimizer import RuleOptimizer
+from mlx_backend.rotary import RotaryEncoding
+from mlx_backend.rows import value_and_row_grad
+from mlx_backend.rules.adadelta import AdaDelta
+from mlx_backend.rules.adafactor import Adafactor
+from mlx_backend.rules.adagrad import Adagrad
+from mlx_backend.rules.adam import Adam
+from mlx_backend.rules.adamax import Adamax
+from mlx_backend.rules.adamw import AdamW
+from mlx_backend.rules.lion import Lion
+from mlx_backend.rules.muon import Muon
+from mlx_backend.rules.riemannian_adagrad import RiemannianAdagrad
+from mlx_backend.rules.riemannian_adam import RiemannianAdam
+from mlx_backend.rules.riemannian_sgd import RiemannianSGD
+from mlx_backend.rules.rmsprop import RMSprop
+from mlx_backend.rules.sgd import SGD
+from mlx_backend.rules.twiddle import Twiddle
+from mlx_backend.twiddle_pair import TwiddleOptState
+from refopt import RecordError, RowGradient, not_a_matrix
+
+__all__ = [
+    "SGD",
+    "SPD",
+    "AdaDelta",
+    "Adafactor",
+    "Adagrad",
+    "Adam",
+    "AdamW",
+    "Adamax",
+    "Euclidean",
+    "Group",
+    "Lion",
+    "Lorentz",
+    "Manifold",
+    "MultiOptimizer",
+    "Muon",
+    "Optimizer",
+    "PoincareBall",
+    "RMSprop",
+    "RecordError",
+    "RiemannianAdagrad",
+    "RiemannianAdam",
+    "RiemannianSGD",
+    "RotaryEncoding",
+    "RowGradient",
+    "RuleOptimizer",
+    "Sphere",
+    "Stiefel",
+    "Twiddle",
+    "TwiddleOptState",
+    "butterfly",
+    "clip_grad_norm",
+    "cosine_decay",
+    "exponential_decay",
+    "join_schedules",
+    "linear_schedule",
+    "not_a_matrix",
+    "schedulers",
+    "step_decay",
+    "value_and_row_grad",
+]

@@ -1,0 +1,75 @@
+"""Checks on parameters and gradients, made before anything changes."""
+
+from typing import Any
+
+import mlx.core as mx
+
+import refopt
+from mlx_backend.layout import Member
+from mlx_backend.manifolds import counterpart
+from mlx_backend.storage import dtype_name
+from refopt.arrays import FLOATS
+from refopt.rows import check_rows
+from refopt.rule import check_gradient_shape
+from refopt.rules.riemannian import RiemannianRule
+
+
+def evaluates(arrays: Any) -> bool:
+    """Evaluate the arrays and say so, unless they are being traced and have no values."""
+    try:
+        mx.eval(arrays)
+    except ValueError as error:
+        if "function transformations" not in str(error):
+            raise
+        return False
+    return True
+
+
+def check_floats(what: str, array: Any) -> None:
+    """Raise unless this is an MLX array of floats."""
+    if not isinstance(array, mx.array):
+        raise TypeError(f"{what} must be an mx.array, got {type(array).__name__}")
+    if dtype_name(array.dtype) not in FLOATS:
+        raise TypeError(f"{what} has dtype {dtype_name(array.dtype)}; expected floats")
+
+
+def check_gradient(x: mx.array, g: Any) -> None:
+    """Raise unless g, dense or as (indices, values), is a gradient for x."""
+    if not isinstance(g, tuple):
+        check_floats("the gradient", g)
+        check_gradient_shape(x.shape, g.shape)
+        return
+    indices, values = g
+    check_floats("the gradient", values)
+    integers = isinstance(indices, mx.array) and mx.issubdtype(indices.dtype, mx.integer)
+    check_rows(x.shape, indices.shape if integers else (), values.shape, integers)
+
+
+def examine(
+    settings: refopt.Optimizer, known: Member | None, path: str, x: Any, g: Any
+) -> tuple[Member, mx.array]:
+    """Check a parameter and its gradient. Returns its place in the layout and its value to use.
+
+    Where values cannot be read, a starting point off its manifold is projected and not refused.
+    """
+    check_floats("the parameter", x)
+    if known and known.shape != x.shape:
+        raise ValueError(f"it has shape {x.shape}, but its state is for {known.shape}")
+    group = known.group if known else settings.group_of(path, x)
+    sparse = isinstance(g, tuple) or bool(known and known.sparse)
+    member = Member(path, x.shape, dtype_name(x.dtype), group, sparse)
+    rule = settings.rule_for(path, group)[0]
+    rule.check_parameter(x.shape, member.dtype)
+    if g is not None:
+        check_gradient(x, g)
+    if isinstance(g, tuple):
+        rule.check_row_gradient(x.shape)
+    if not known and x.size and isinstance(rule, RiemannianRule) and rule.coupled_axes:
+        manifold = counterpart(rule.manifold)
+        inside = manifold.contains(x)
+        if evaluates(outside := (~inside).sum()):
+            rule.manifold.refuse_outside(int(outside))
+        else:
+            inside = inside.reshape(rule.point_shape(x.shape))
+            x = mx.where(inside, x, manifold.project(x))
+    return member, x

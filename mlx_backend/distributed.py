@@ -1,0 +1,216 @@
+"""Parameters whose state is spread over the ranks of `mx.distributed`.
+
+With `shard_state`, the model is whole on every rank and the optimizer cuts it up: by rows where
+the rule allows that, and otherwise by giving a tensor to one rank. Under `fully_shard` the model
+arrives cut by rows. Either way a checkpoint holds whole tensors, so any number of ranks loads it.
+"""
+
+import itertools
+import math
+from collections import defaultdict
+from collections.abc import Callable
+from dataclasses import replace
+from typing import Any
+
+import mlx.core as mx
+import mlx.nn as nn
+from mlx.nn.layers.distributed import FullyShardedModule
+
+import refopt
+from mlx_backend.layout import Member
+from mlx_backend.ledger import Entry, Ledger
+from mlx_backend.storage import RESIDUAL, conformed, decoded
+from refopt import trees
+from refopt.arrays import Array, Shape, zeros
+from refopt.trees import Tree
+
+
+class Sharding:
+    """Who holds what. In one process, nothing is shared out and every method changes nothing.
+
+    Attributes:
+        wholes: The parameters that are shared out, uncut, by their paths in the model.
+        owners: The rank of each of those that is not cut by rows.
+        wrapped: For each parameter under `fully_shard`, its path without the wrapper.
+    """
+
+    def __init__(self, shard_state: bool, group: Any) -> None:
+        self.group: Any = group or (mx.distributed.init() if shard_state else None)
+        self.cuts = shard_state and self.group.size() > 1
+        self.wholes: dict[str, Member] = {}
+        self.owners: dict[str, int] = {}
+        self.wrapped: dict[str, str] = {}
+        self.unwrapped: dict[str, str] = {}
+
+    def inspect(self, model: Tree) -> None:
+        """Find the parts of a model that are under `fully_shard`."""
+        if not isinstance(model, nn.Module):
+            return
+        prefixes = [p for p, m in model.named_modules() if isinstance(m, FullyShardedModule)]
+        if not prefixes:
+            return
+        if self.cuts:
+            raise ValueError("fully_shard has sharded the state already: leave shard_state off")
+        self.group = self.group or mx.distributed.init()
+        for path in trees.flatten(model.parameters()):
+            plain = path
+            for prefix in sorted(prefixes, key=len, reverse=True):
+                if path.startswith(inner := trees.child_path(prefix, "module.")):
+                    plain = trees.child_path(prefix, plain.removeprefix(inner))
+            if plain != path:
+                self.wrapped[path], self.unwrapped[plain] = plain, path
+
+    def own_members(self, settings: refopt.Optimizer, members: list[Member]) -> list[Member]:
+        """What this rank steps of these parameters of the model."""
+        shared = [m for m in members if self.cuts or m.path in self.wrapped]
+        if any(member.sparse for member in shared):
+            raise ValueError("a parameter whose state is sharded takes no RowGradient")
+        if shared:
+            self.register(settings, [m._replace(shape=self.as_whole(*m[:2])[1]) for m in shared])
+        parts = (self._own_member(m.path) if m.path in self.wholes else m for m in members)
+        return [member for member in parts if member]
+
+    def _own_member(self, path: str) -> Member | None:
+        part = self.own_part(path, zeros(self.wholes[path].shape))
+        return None if part is None else self.wholes[path]._replace(shape=part.shape, partial=True)
+
+    def register(self, settings: refopt.Optimizer, wholes: list[Member]) -> None:
+        """Share these parameters out. Every rank comes to the same result."""
+        loads = [0] * self.group.size()
+        for path, owner in self.owners.items():
+            loads[owner] += math.prod(self.wholes[path].shape)
+        for member in sorted(wholes, key=lambda member: (-math.prod(member.shape), member.path)):
+            rule = settings.rule_for(member.path, member.group)[0]
+            by_row = rule.works_by_row(member.shape) and not settings.clipping.max_tensor_norm
+            if member.path in self.wrapped and not by_row:
+                raise ValueError(
+                    f"parameter {member.path!r}: fully_shard cuts it up, but this "
+                    f"{type(rule).__name__} needs it whole. Use shard_state=True instead"
+                )
+            if member.path not in self.wholes and not (by_row and member.shape[0] >= len(loads)):
+                owner = self.owners[member.path] = loads.index(min(loads))
+                loads[owner] += math.prod(member.shape)
+            self.wholes[member.path] = member
+
+    def own_part(self, path: str, array: Any) -> Any:
+        """This rank's part of a whole parameter, gradient or moment, or None."""
+        rank, ranks = self.group.rank(), self.group.size()
+        if path in self.owners:
+            return array if self.owners[path] == rank else None
+        return array[len(array) * rank // ranks : len(array) * (rank + 1) // ranks]
+
+    def gather(self, wanted: list[tuple[str, Shape, mx.Dtype]], parts: list[Any]) -> list[mx.array]:
+        """Whole arrays from each rank's `own_part`, with one message per dtype."""
+        by_dtype, wholes = defaultdict(list), {}
+        for i, (_, _, dtype) in enumerate(wanted):
+            by_dtype[str(dtype)].append(i)
+        for numbers in by_dtype.values():
+            sizes = list(zip(*(self._sizes(*wanted[i][:2]) for i in numbers), strict=True))
+            padding = max(map(sum, sizes)) - sum(sizes[self.group.rank()]) + 1
+            own = [parts[i].reshape(-1) for i in numbers if parts[i] is not None]
+            message = mx.concatenate([*own, mx.zeros(padding, wanted[numbers[0]][2])])
+            messages = mx.distributed.all_gather(message[None], group=self.group)
+            pieces = [
+                mx.split(messages[rank], list(itertools.accumulate(row)))
+                for rank, row in enumerate(sizes)
+            ]
+            for position, i in enumerate(numbers):
+                wholes[i] = mx.concatenate([p[position] for p in pieces]).reshape(wanted[i][1])
+        return [wholes[i] for i in range(len(wanted))]
+
+    def _sizes(self, path: str, shape: Shape) -> list[int]:
+        ranks = self.group.size()
+        if path in self.owners:
+            return [math.prod(shape) * (rank == self.owners[path]) for rank in range(ranks)]
+        ends = [shape[0] * rank // ranks for rank in range(ranks + 1)]
+        return [(stop - start) * math.prod(shape[1:]) for start, stop in itertools.pairwise(ends)]
+
+    def as_whole(self, path: str, shape: Shape) -> tuple[str, Shape]:
+        """The path and shape that a parameter of the model has in a checkpoint."""
+        if path not in self.wrapped:
+            return path, shape
+        return self.wrapped[path], (shape[0] * self.group.size(), *shape[1:])
+
+    def local_path(self, path: str) -> str:
+        """The path in the model for a path in a checkpoint."""
+        return self.unwrapped.get(path, path)
+
+    def whole_shapes(self, ledger: Ledger) -> dict[str, Shape]:
+        """What a checkpoint would say of the shapes of the parameters that have state."""
+        members = ledger.members | self.wholes
+        return {self.wrapped.get(path, path): member.shape for path, member in members.items()}
+
+    def own_part_of_parameter(self, path: str, array: Array) -> Array:
+        """What the model on this rank holds of a saved parameter."""
+        return self.own_part(path, array) if path in self.wrapped else array
+
+    def gather_parameters(self, leaves: dict[str, mx.array]) -> dict[str, mx.array]:
+        """The model's arrays as a checkpoint holds them."""
+        return {
+            self.wrapped.get(path, path): mx.distributed.all_gather(x, group=self.group)
+            if path in self.wrapped
+            else x
+            for path, x in leaves.items()
+        }
+
+    def gather_entries(self, ledger: Ledger) -> list[Entry]:
+        """The state of whole parameters. Narrow moments come as floats, since blocks span ranks."""
+        own = {entry.member.path: entry for entry in ledger.entries()}
+        entries = [entry for path, entry in own.items() if path not in self.wholes]
+        for path, whole in sorted(self.wholes.items()):
+            rule, entry = ledger.settings.rule_for(path, whole.group)[0], own.get(path)
+            blank = conformed(replace(rule, state_dtype=None), whole.shape, whole.dtype, {})
+            parts = [
+                entry
+                and (
+                    entry.fields[k]
+                    if k == RESIDUAL
+                    else decoded(entry.fields, k, entry.member.shape)
+                )
+                for k in blank
+            ]
+            arrays = self.gather([(path, a.shape, a.dtype) for a in blank.values()], parts)
+            count = entry.steps if entry else mx.array(0, mx.uint64)
+            counts = mx.distributed.all_gather(count.reshape(1), group=self.group)
+            mx.eval(arrays, counts)
+            member = whole._replace(path=self.wrapped.get(path, path))
+            count = counts[self.owners.get(path, 0)]
+            entries.append(Entry(member, None, count, dict(zip(blank, arrays, strict=True))))
+        return entries
+
+    def scatter_entries(self, settings: refopt.Optimizer, entries: list[Entry]) -> list[Entry]:
+        """This rank's part of the state of whole parameters."""
+        entries = [
+            e._replace(member=e.member._replace(path=self.local_path(e.member.path)))
+            for e in entries
+        ]
+        self.wholes, self.owners = {}, {}
+        if shared := [e.member for e in entries if self.cuts or e.member.path in self.wrapped]:
+            self.register(settings, shared)
+        own = []
+        for entry in entries:
+            member = entry.member
+            if member.path not in self.wholes:
+                own.append(entry)
+            elif part := self._own_member(member.path):
+                rule = replace(settings.rule_for(member.path, member.group)[0], state_dtype=None)
+                fields = conformed(rule, member.shape, member.dtype, entry.fields)
+                # A copy, or the view would keep the whole in memory.
+                fields = {k: self.own_part(member.path, a) * 1 for k, a in fields.items()}
+                own.append(entry._replace(member=part, fields=fields))
+        return own
+
+    def on_first_rank(self, action: Callable[[], None]) -> None:
+        """Act once for all ranks that share state. All of them wait, and learn of a failure."""
+        if not self.cuts and not self.wrapped:
+            action()
+            return
+        done = 0
+        try:
+            if self.group.rank() == 0:
+                action()
+            done = 1
+        finally:
+            everywhere = mx.distributed.all_sum(mx.array([done]), group=self.group).item()
+        if everywhere != self.group.size():
+            raise OSError("rank 0 could not write the checkpoint")

@@ -1,0 +1,33 @@
+"""The unit sphere."""
+
+import mlx.core as mx
+
+import refopt
+from mlx_backend.manifolds.manifold import Manifold
+from mlx_backend.manifolds.vectors import dot, norm, ratio
+
+
+class Sphere(Manifold):
+    """`refopt.Sphere` on MLX: unit vectors along the last axis."""
+
+    SPEC = refopt.Sphere
+
+    def project(self, x: mx.array) -> mx.array:
+        return x / mx.sqrt(dot(x, x))
+
+    def project_tangent(self, x: mx.array, u: mx.array) -> mx.array:
+        return u - dot(x, u) * x
+
+    def exp(self, x: mx.array, u: mx.array) -> mx.array:
+        angle = norm(u)
+        return x * mx.cos(angle) + u * ratio(mx.sin(angle), angle, 1)
+
+    def log(self, x: mx.array, y: mx.array) -> mx.array:
+        u = self.project_tangent(x, y - x)
+        return u * ratio(self.distance(x, y)[..., None], norm(u), 1)
+
+    def distance(self, x: mx.array, y: mx.array) -> mx.array:
+        return 2 * mx.arctan2(norm(x - y), norm(x + y)).squeeze(-1)
+
+    def contains(self, x: mx.array) -> mx.array:
+        return mx.abs(norm(x) - 1).squeeze(-1) <= self.spec.SLACK

@@ -1,0 +1,23 @@
+"""Functions of the last axis whose gradients stay finite at zero."""
+
+import mlx.core as mx
+
+
+def dot(a: mx.array, b: mx.array) -> mx.array:
+    """⟨a, b⟩ over the last axis, which is kept."""
+    return (a * b).sum(-1, keepdims=True)
+
+
+def root(square: mx.array) -> mx.array:
+    """The square root, with gradient 0 at 0."""
+    return mx.where(square == 0, 0, mx.sqrt(mx.where(square == 0, 1, square)))
+
+
+def norm(a: mx.array) -> mx.array:
+    """‖a‖ over the last axis, which is kept."""
+    return root(dot(a, a))
+
+
+def ratio(a: mx.array, b: mx.array, at_zero: mx.array | float) -> mx.array:
+    """a / b, and the limit `at_zero` where b is 0."""
+    return mx.where(b == 0, at_zero, a / mx.where(b == 0, 1, b))

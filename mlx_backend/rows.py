@@ -1,0 +1,81 @@
+"""Row-sparse gradients, with shapes that do not depend on the values of the indices."""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import mlx.core as mx
+
+from mlx_backend.storage import widened
+from mlx_backend.trees import locate
+from refopt import RowGradient, trees
+from refopt.trees import Tree
+
+
+class Rows(NamedTuple):
+    """A RowGradient in which every index is in range and has the whole sum for its row.
+
+    A repeated row is therefore computed more than once, with the same result each time.
+    """
+
+    indices: mx.array
+    values: mx.array
+    rank: mx.array  # each index's place among the distinct ones
+    counted: mx.array  # `values`, with zeros in place of repeats
+    outside: mx.array  # how many of the given indices were out of range
+
+
+def summed(indices: mx.array, values: mx.array, length: int) -> Rows:
+    """Sum repeated rows. An index out of range becomes a repeat of a valid one, adding zero."""
+    values = widened(values).reshape(indices.size, *values.shape[indices.ndim :])
+    indices = indices.reshape(-1).astype(mx.int64)
+    valid = (indices >= 0) & (indices < length)
+    indices = mx.where(valid, indices, 0).astype(mx.int32)
+    indices = mx.where(valid, indices, indices.max())
+    values = mx.where(mx.expand_dims(valid, tuple(range(1, values.ndim))), values, 0)
+    order = mx.argsort(indices)
+    indices = indices[order]
+    starts_run = mx.concatenate([mx.array([False]), indices[1:] != indices[:-1]])
+    run = mx.cumsum(starts_run.astype(mx.int32))
+    totals = mx.zeros_like(values).at[run].add(values[order])
+    return Rows(indices, totals[run], run, totals, (~valid).sum())
+
+
+@mx.compile
+def with_rows(table: mx.array, indices: mx.array, rows: mx.array) -> mx.array:
+    """The table with these rows replaced. MLX does it in place if nothing else holds the table."""
+    table[indices] = rows
+    return table
+
+
+def value_and_row_grad(
+    model: Tree, path: str, loss: Callable[..., Any]
+) -> Callable[..., tuple[Any, Tree]]:
+    """Like `nn.value_and_grad`, with a RowGradient for the table at `path`.
+
+    The result takes `(indices, *args)` and calls `loss(table[indices], *args)`. Meanwhile the
+    table is absent from the model, since any other use of it would get no gradient.
+    """
+
+    def value_and_gradients(indices: mx.array, *args: Any, **kwargs: Any) -> tuple[Any, Tree]:
+        others = model.trainable_parameters()
+        if path not in trees.flatten(others):
+            raise ValueError(f"the model has no trainable parameter {path!r}")
+        owner, key = locate(model, path)
+        table = owner[key]
+        locate(others, path)[0][key] = {}
+
+        def of_rows(variables: tuple[mx.array, Tree]) -> Any:
+            model.update(variables[1], strict=False)
+            return loss(variables[0], *args, **kwargs)
+
+        # The lookup must not read outside the table. The step reports the indices as given.
+        rows = table[mx.clip(indices, 0, len(table) - 1)]
+        owner[key] = {}
+        try:
+            value, (row_values, gradients) = mx.value_and_grad(of_rows)((rows, others))
+        finally:
+            owner[key] = table
+        locate(gradients, path)[0][key] = RowGradient(indices, row_values)
+        return value, gradients
+
+    return value_and_gradients

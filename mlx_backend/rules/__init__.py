@@ -1,0 +1,1 @@
+"""One file per update rule, as in `refopt.rules`, which has the equations."""

@@ -1,0 +1,32 @@
+"""AdaDelta."""
+
+import mlx.core as mx
+
+import refopt
+from mlx_backend.arithmetic import Coefficients
+from mlx_backend.optimizer import RuleOptimizer
+from mlx_backend.rules.weight_decay import decay_coefficients, with_l2
+from mlx_backend.scalars import Scalar, average
+from mlx_backend.storage import Moments
+
+
+class AdaDelta(RuleOptimizer):
+    """`refopt.AdaDelta` on MLX. `RuleOptimizer` has the shared arguments."""
+
+    SPEC = refopt.AdaDelta
+
+    @staticmethod
+    def coefficients(rule: refopt.AdaDelta, lr: mx.array, t: mx.array) -> dict[str, Scalar]:
+        return (
+            decay_coefficients(rule, lr) | average("rho", rule.rho) | {"eps": rule.eps, "rate": lr}
+        )
+
+    @staticmethod
+    def advance(
+        rule: refopt.AdaDelta, k: Coefficients, x: mx.array, g: mx.array, state: Moments
+    ) -> mx.array:
+        g, u = with_l2(k, x, g), state["acc_delta"]
+        v = state.put("square_avg", k.rho * state["square_avg"] + k.rho_rest * g * g)
+        d = g * mx.sqrt((u + k.eps) / (v + k.eps))
+        state.put("acc_delta", k.rho * u + k.rho_rest * d * d)
+        return k.keep * x - k.rate * d

@@ -1,0 +1,30 @@
+"""Lion."""
+
+import mlx.core as mx
+
+import refopt
+from mlx_backend.arithmetic import Coefficients
+from mlx_backend.optimizer import RuleOptimizer
+from mlx_backend.rules.weight_decay import decay_coefficients
+from mlx_backend.scalars import Scalar, average
+from mlx_backend.storage import Moments
+
+
+class Lion(RuleOptimizer):
+    """`refopt.Lion` on MLX. `RuleOptimizer` has the shared arguments."""
+
+    SPEC = refopt.Lion
+
+    @staticmethod
+    def coefficients(rule: refopt.Lion, lr: mx.array, t: mx.array) -> dict[str, Scalar]:
+        beta1, beta2 = rule.betas
+        averages = average("beta1", beta1) | average("beta2", beta2)
+        return decay_coefficients(rule, lr) | averages | {"rate": lr}
+
+    @staticmethod
+    def advance(
+        rule: refopt.Lion, k: Coefficients, x: mx.array, g: mx.array, state: Moments
+    ) -> mx.array:
+        m = state["exp_avg"]
+        state.put("exp_avg", k.beta2 * m + k.beta2_rest * g)
+        return k.keep * x - k.rate * mx.sign(k.beta1 * m + k.beta1_rest * g)

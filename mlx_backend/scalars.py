@@ -1,0 +1,33 @@
+"""Numbers that reach a fused kernel as inputs.
+
+`mx.compile` prints a constant into the kernel's source, so each new value would compile a new
+kernel, and it fuses a chain of scalar operations into the kernel that uses it, which then redoes
+them for every element. It does neither across a reshape, and a reshape costs nothing.
+"""
+
+import math
+
+import mlx.core as mx
+
+Scalar = mx.array | float
+
+
+def scalar(value: Scalar) -> mx.array:
+    """A 0-d array that is computed once, on the current stream, and is no part of any kernel."""
+    vector = value.reshape(1) if isinstance(value, mx.array) else mx.array([float(value)])
+    return vector.reshape(())
+
+
+def bias_correction(beta: float, t: mx.array) -> mx.array:
+    """1 − beta^t. Subtracting the power would lose up to three of float32's seven digits."""
+    return scalar(-mx.expm1(t * scalar(math.log(beta) if beta else -math.inf)))
+
+
+def decayed_rate(lr: mx.array, lr_decay: float, t: mx.array) -> mx.array:
+    """lr / (1 + (t − 1) · lr_decay)"""
+    return scalar(lr / (1 + (t - 1) * scalar(lr_decay))) if lr_decay else lr
+
+
+def average(name: str, beta: float) -> dict[str, Scalar]:
+    """The two weights of a moving average. 1 − beta is formed before it is rounded to float32."""
+    return {name: beta, f"{name}_rest": 1 - beta}

@@ -1,0 +1,87 @@
+"""One optimizer for the twiddles of an encoder and a decoder."""
+
+from dataclasses import replace
+from typing import Any, Self
+
+import mlx.core as mx
+
+import refopt
+from mlx_backend.rules.twiddle import Twiddle
+from refopt.checkpoint import Slot
+from refopt.records.files import FilePath, blaming, read_item
+
+
+class TwiddleOptState:
+    """`refopt.TwiddleOptState` on MLX, with the same arguments, which also read as attributes."""
+
+    def __init__(self, optimizer: Any, enc_len: int, dec_len: int, **settings: Any) -> None:
+        self._spec = refopt.TwiddleOptState(optimizer, enc_len, dec_len, **settings)
+        self._optimizer = Twiddle(**self._spec.rule().settings())
+        self._adopt(self._spec)
+
+    def _adopt(self, spec: refopt.TwiddleOptState) -> None:
+        rule = spec.rule()
+        slots = {name: Slot((length,), "float32") for name, length in spec.lengths.items()}
+        states = {k: getattr(spec, k) or rule.blank_state(slot.shape) for k, slot in slots.items()}
+        saved = refopt.Checkpoint(
+            refopt.Optimizer(rule), refopt.OptimizerState(spec.step, states), slots
+        )
+        self._optimizer.restore(saved, keep_hyperparameters=True)
+        for name in ("betas", "eps", "on_angles"):
+            setattr(self._optimizer, name, getattr(rule, name))
+        self._spec = replace(spec, encoder=None, decoder=None)
+
+    def step_pair(
+        self,
+        encoder: mx.array,
+        decoder: mx.array,
+        enc_grad: mx.array,
+        dec_grad: mx.array,
+        lr: float | mx.array,
+        grad_clip: float = 0.0,
+        project: bool = True,
+    ) -> tuple[mx.array, mx.array]:
+        """The new encoder and decoder. Each is clipped on its own. The state here advances."""
+        self._spec.check_lengths(encoder, decoder)
+        optimizer = self._optimizer
+        optimizer.grad_clip, optimizer.project, optimizer.learning_rate = grad_clip, project, lr
+        new = optimizer.apply_gradients(
+            {"encoder": enc_grad.reshape(-1), "decoder": dec_grad.reshape(-1)},
+            {"encoder": encoder.reshape(-1), "decoder": decoder.reshape(-1)},
+        )
+        return new["encoder"].reshape(encoder.shape), new["decoder"].reshape(decoder.shape)
+
+    @property
+    def state(self) -> dict[str, Any]:
+        """The arrays, for `mx.eval` and for the `inputs` and `outputs` of `mx.compile`."""
+        return self._optimizer.state
+
+    def recorded(self) -> refopt.TwiddleOptState:
+        """The same state in the reference, which is what `refopt.save` writes."""
+        states: dict[str, Any] = self._optimizer.checkpoint().state.parameters
+        return replace(self._spec, **states)
+
+    def save(self, path: FilePath) -> None:
+        """Write the state. The twiddles themselves are the caller's."""
+        refopt.save(path, self)
+
+    def load(self, path: FilePath) -> Self:
+        """Go on from a state that was saved for the same method and lengths."""
+        with blaming(path):
+            saved = refopt.TwiddleOptState.from_item(read_item(path))
+            found, needed = ((s.optimizer, s.enc_len, s.dec_len) for s in (saved, self._spec))
+            if found != needed:
+                raise refopt.RecordError(f"it holds the state for {found}, not for {needed}")
+        self._adopt(saved)
+        return self
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name.startswith("_"):
+            super().__setattr__(name, value)
+        else:
+            self._adopt(replace(self.recorded(), **{name: value}))
+
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("_"):
+            raise AttributeError(name)
+        return getattr(self.recorded(), name)
