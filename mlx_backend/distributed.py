@@ -35,7 +35,9 @@ class Sharding:
     """
 
     def __init__(self, shard_state: bool, group: Any) -> None:
-        self.group: Any = group or (mx.distributed.init() if shard_state else None)
+        self.group: Any = group
+        if shard_state and group is None:
+            self.group = mx.distributed.init()
         self.cuts = shard_state and self.group.size() > 1
         self.wholes: dict[str, Member] = {}
         self.owners: dict[str, int] = {}

@@ -47,9 +47,9 @@ class Rule(Configuration, Generic[S]):
 
     def __init_subclass__(cls, **kwargs: Any) -> None:
         super().__init_subclass__(**kwargs)
-        for name, wrap in (("init", _checked_init), ("step", _checked_step)):
+        for name, checked in (("init", checked_init), ("step", checked_step)):
             if name in vars(cls):
-                setattr(cls, name, wrap(vars(cls)[name]))
+                setattr(cls, name, _wrapped(checked, vars(cls)[name]))
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -109,7 +109,7 @@ class Rule(Configuration, Generic[S]):
 
     def blank_state(self, shape: Shape) -> S:
         """The first state for a shape, in float64. It tells each moment's name and shape."""
-        return _blank_state(self, shape)
+        return blank_state_of(self, shape)
 
     def check_state(self, shape: Shape, state: State) -> None:
         """Raise unless this rule, with its switches, keeps such a state for such a parameter."""
@@ -144,38 +144,43 @@ def check_gradient_shape(parameter: Shape, gradient: Shape) -> None:
 
 
 @functools.lru_cache(maxsize=1024)
-def _blank_state(rule: Rule[S], shape: Shape) -> S:
+def blank_state_of(rule: Rule[S], shape: Shape) -> S:
+    """See `Rule.blank_state`. Every step checks against it, so it is cached."""
     return inspect.unwrap(type(rule).init)(rule, filled(shape, 0.0))
 
 
-def _checked_init(init: Callable[..., Any]) -> Callable[..., Any]:
-    @functools.wraps(init)
-    def checked(rule: Rule[S], x: Array) -> S:
-        x = as_floats("the parameter", x)
-        rule.check_parameter(x.shape, x.dtype.name)
-        rule.check_start(x)
-        wide = x.astype(np.float64)
-        return storage.store(wide, init(rule, wide), x.dtype, rule.state_dtype, rule.rounding)[1]
+def _wrapped(checked: Callable[..., Any], method: Callable[..., Any]) -> Callable[..., Any]:
+    @functools.wraps(method)
+    def wrapper(*args: Any, **kwargs: Any) -> Any:
+        return checked(method, *args, **kwargs)
 
-    return checked
+    return wrapper
 
 
-def _checked_step(step: Callable[..., Any]) -> Callable[..., Any]:
-    @functools.wraps(step)
-    def checked(rule: Rule[S], x: Array, g: Any, state: S) -> tuple[Array, S]:
-        x = as_floats("the parameter", x)
-        rule.check_parameter(x.shape, x.dtype.name)
-        rule.check_state(x.shape, state)
-        if isinstance(g, RowGradient):
-            rule.check_row_gradient(x.shape)
-            return step_rows(rule.step, x, g, state)
-        g = as_floats("the gradient", g)
-        check_gradient_shape(x.shape, g.shape)
-        wide, state = storage.widen(x, state)
-        if x.size:
-            wide, state = step(rule, wide, g.astype(np.float64), state)
-        else:
-            state = replace(state, step=state.step + 1)
-        return storage.store(wide, state, x.dtype, rule.state_dtype, rule.rounding)
+def checked_init(init: Callable[..., S], rule: Rule[S], x: Array) -> S:
+    """What happens around every rule's `init`."""
+    x = as_floats("the parameter", x)
+    rule.check_parameter(x.shape, x.dtype.name)
+    rule.check_start(x)
+    wide = x.astype(np.float64)
+    return storage.store(wide, init(rule, wide), x.dtype, rule.state_dtype, rule.rounding)[1]
 
-    return checked
+
+def checked_step(
+    step: Callable[..., Any], rule: Rule[S], x: Array, g: Any, state: S
+) -> tuple[Array, S]:
+    """What happens around every rule's `step`."""
+    x = as_floats("the parameter", x)
+    rule.check_parameter(x.shape, x.dtype.name)
+    rule.check_state(x.shape, state)
+    if isinstance(g, RowGradient):
+        rule.check_row_gradient(x.shape)
+        return step_rows(rule.step, x, g, state)
+    g = as_floats("the gradient", g)
+    check_gradient_shape(x.shape, g.shape)
+    wide, state = storage.widen(x, state)
+    if x.size:
+        new, state = step(rule, wide, g.astype(np.float64), state)
+    else:
+        new, state = wide, replace(state, step=state.step + 1)
+    return storage.store(new, state, x.dtype, rule.state_dtype, rule.rounding)

@@ -96,6 +96,6 @@ def choose(what: str, name: str, known: Iterable[str]) -> str:
     by_lowercase = {candidate.lower(): candidate for candidate in known}
     if name.lower() in by_lowercase:
         return by_lowercase[name.lower()]
-    close = difflib.get_close_matches(name.lower(), by_lowercase, n=1)
-    hint = f" Did you mean {by_lowercase[close[0]]!r}?" if close else ""
+    close = difflib.get_close_matches(name.lower(), by_lowercase, n=2)
+    hint = f" Did you mean {' or '.join(by_lowercase[c] for c in close)}?" if close else ""
     raise ValueError(f"unknown {what} {name!r}.{hint} Known: {', '.join(by_lowercase.values())}")

@@ -68,7 +68,8 @@ def _product(a: mx.array, b: mx.array, c: mx.array) -> mx.array:
 def _eigh(a: mx.array) -> tuple[mx.array, mx.array]:
     # LAPACK's failure on a NaN would end the process, even in a step that is to be skipped.
     finite = mx.isfinite(a).all((-2, -1), keepdims=True)
-    values, vectors = mx.linalg.eigh(mx.where(finite, sym(a), 0), stream=mx.cpu)
+    # The fresh scalar keeps `mx.compile` from merging equal decompositions, on which it fails.
+    values, vectors = mx.linalg.eigh(mx.where(finite, sym(a), scalar(0)), stream=mx.cpu)
     return mx.where(finite.squeeze(-1), values, mx.nan), vectors
 
 

@@ -1,0 +1,47 @@
+"""A case: a request that any implementation can answer, and the answer that is expected."""
+
+from dataclasses import dataclass, field
+from typing import Any
+
+from refopt.arrays import Array
+
+# Raise this whenever an expected value or a tolerance of an existing case changes.
+SPEC_VERSION = 1
+
+Request = dict[str, Any]
+Reply = dict[str, Any]
+
+
+@dataclass(frozen=True, eq=False)
+class Case:
+    """One golden record. docs/protocol.md describes requests and replies.
+
+    Attributes:
+        id: A stable, path-like name.
+        subject: The rule or other part of the specification that it tests.
+        catches: The ids of catalogued mistakes that it is there to reject.
+        needs: The features that a target must declare for the subject.
+        request: All that the target gets to see.
+        exact: Beginnings of the paths whose values are defined bit for bit.
+        omitted: Beginnings of the paths that are not compared.
+        expected: For each path in the reply, its "value", "tolerance" and "dtype".
+    """
+
+    id: str
+    subject: str
+    catches: list[str]
+    needs: list[str]
+    request: Request
+    exact: list[str] = field(default_factory=list)
+    omitted: list[str] = field(default_factory=list)
+    expected: dict[str, dict[str, Array | Any]] = field(default_factory=dict)
+
+    @property
+    def dtype(self) -> str:
+        """The dtype of the parameters or arguments."""
+        return self.request["dtype"]
+
+    @property
+    def pinned(self) -> bool:
+        """Whether it is there to test a named dialect."""
+        return any(need.startswith("like-") for need in self.needs)

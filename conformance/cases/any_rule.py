@@ -1,0 +1,192 @@
+"""Mistakes that an implementation of any rule can make. `Recipes` has the cases for most."""
+
+import numpy as np
+
+import refopt
+from conformance.case import Case
+from conformance.mistakes import mistakes_in
+from conformance.recipes import Recipes
+from conformance.targets.reference import ReferenceRun
+from refopt import optimizer, rows, rule, storage
+from refopt.rules.weight_decay import decay
+
+CALL = "step(rule, wide, g.astype(np.float64), state)"
+STORE = "storage.store(new, state,"
+INDEX = "np.arange(x.size).reshape(x.shape)"
+
+MISTAKES = [
+    *mistakes_in(
+        rule.checked_step,
+        (
+            "gradient-sign",
+            "The step climbs the gradient instead of descending it.",
+            "g.astype(np.float64)",
+            "-g.astype(np.float64)",
+        ),
+        (
+            "state-dropped",
+            "The moments are not carried from one step to the next.",
+            CALL,
+            "step(rule, wide, g.astype(np.float64), replace(rule.blank_state(x.shape), step=state.step))",
+        ),
+        (
+            "t-off-by-one",
+            "The step number t is one too high: the first step must use t = 1.",
+            CALL,
+            "step(rule, wide, g.astype(np.float64), replace(state, step=state.step + 1)); state = replace(state, step=state.step - 1)",
+        ),
+        (
+            "tail-skipped",
+            "Elements after the last whole block of 16 are not updated.",
+            STORE,
+            f"storage.store(np.where({INDEX} < x.size // 16 * 16, new, wide), state,",
+        ),
+        (
+            "blocks-skipped",
+            "Whole blocks of 16 elements are not updated; only the tail is.",
+            STORE,
+            f"storage.store(np.where({INDEX} < x.size // 16 * 16, wide, new), state,",
+        ),
+        (
+            "16-bit-blocks-skipped",
+            "In 16-bit parameters, whole blocks of 16 elements are not updated; only the tail is.",
+            STORE,
+            f"storage.store(np.where({INDEX} < x.size // 16 * 16 * (x.itemsize == 2), wide, new), state,",
+        ),
+        (
+            "float32-arithmetic",
+            "A float64 parameter is updated in float32.",
+            STORE,
+            "storage.store(np.asarray(new, np.float32), state,",
+        ),
+        (
+            "parameter-layout",
+            "The parameter is read in memory order, ignoring its strides.",
+            "storage.widen(x, state)",
+            "storage.widen(x.ravel('K').reshape(x.shape), state)",
+        ),
+        (
+            "gradient-layout",
+            "The gradient is read in memory order, ignoring its strides.",
+            "g.astype(np.float64)",
+            "g.ravel('K').reshape(g.shape).astype(np.float64)",
+        ),
+        (
+            "dtype-promoted",
+            "A 16-bit parameter comes back as float32.",
+            "state, x.dtype,",
+            "state, np.promote_types(x.dtype, np.float32),",
+        ),
+        (
+            "16-bit-arithmetic",
+            "A 16-bit parameter is updated in its own dtype, where eps and small squares vanish. Use float32.",
+            CALL,
+            "step(rule, *((x, g.astype(x.dtype), replace(state, **{k: m.astype(x.dtype) for k, m in state.moments().items()})) if x.itemsize == 2 else (wide, g.astype(np.float64), state)))",
+        ),
+    ),
+    *mistakes_in(
+        storage.widen,
+        (
+            "residual-dropped",
+            "A 16-bit parameter is rounded after every step, so small updates are lost.",
+            "narrow.join(x, state.residual)",
+            "x",
+        ),
+    ),
+    *mistakes_in(
+        refopt.Optimizer.step,
+        (
+            "rate-ignored",
+            "A change of the learning rate is ignored: the first rate stays.",
+            "rate * lr_scale",
+            "self.rule.learning_rate * lr_scale",
+        ),
+        (
+            "step-count-shared",
+            "All parameters share one step count, so one that joins late is not bias-corrected.",
+            "if rule.shared_step:",
+            "if True:",
+        ),
+        (
+            "missing-gradient-as-zero",
+            "A parameter without a gradient is stepped with zeros. It must be left alone.",
+            "trees.flatten(gradients)",
+            "{k: np.zeros_like(x) for k, x in leaves.items()} | trees.flatten(gradients)",
+        ),
+        (
+            "gradient-overwritten",
+            "Weight decay is added into the caller's gradient.",
+            "own = states[path] if path in states else rule.init(x)",
+            "own = states[path] if path in states else rule.init(x); path in rows or np.copyto(gradients[path], g + getattr(rule, 'weight_decay', 0) * x, 'unsafe')",
+        ),
+    ),
+    *mistakes_in(
+        optimizer._read_gradients,
+        (
+            "idle-rows-step",
+            "Rows without a gradient decay and coast. In a row-sparse step they stand still.",
+            "rows[path], values[path] = (g.indices, g.values)",
+            "values[path] = np.zeros(parameters[path].shape); values[path][g.indices] = g.values",
+        ),
+    ),
+    *mistakes_in(
+        rows.summed,
+        (
+            "repeated-rows-overwritten",
+            "Of a row that is named twice, only the last gradient counts. They must be summed.",
+            "np.add.at(total,",
+            "np.ndarray.__setitem__(total,",
+        ),
+    ),
+    *mistakes_in(
+        ReferenceRun.reload,
+        (
+            "state-lost-on-load",
+            "The state starts afresh after it is saved and loaded.",
+            "refopt.into_item(self.state)",
+            "refopt.into_item(refopt.OptimizerState())",
+        ),
+        (
+            "step-count-lost-on-load",
+            "The moments survive saving and loading, but the step count restarts.",
+            "refopt.into_item(self.state)",
+            "refopt.into_item(refopt.OptimizerState(0, {k: replace(s, step=0) for k, s in self.state.parameters.items()}))",
+        ),
+    ),
+    *mistakes_in(
+        decay,
+        ("decay-ignored", "Weight decay has no effect.", "not strength", "True"),
+        (
+            "decay-of-the-other-kind",
+            "Weight decay is L2 where it should be decoupled, or the reverse.",
+            "if decoupled:",
+            "if not decoupled:",
+        ),
+        (
+            "decay-without-rate",
+            "Decoupled weight decay is not multiplied by the learning rate.",
+            "lr * strength",
+            "strength",
+        ),
+    ),
+]
+
+
+def cases() -> list[Case]:
+    """Updates too small for 16 bits, which must still add up."""
+    sgd, adam = Recipes(refopt.SGD), Recipes(refopt.Adam)
+    return [
+        recipes.case(
+            f"small-updates-{dtype}",
+            "residual-dropped",
+            dtype=dtype,
+            x=np.linspace(1.25, 1.75, 3),
+            g=np.ones(3),
+            steps=48,
+            rate=0.45 * spacing,
+            needs=["residual"],
+            omitted=["state"],
+        )
+        for recipes in (sgd, adam)
+        for dtype, spacing in (("bfloat16", 2**-7), ("float16", 2**-10))
+    ]

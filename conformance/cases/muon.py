@@ -1,0 +1,81 @@
+"""Cases and mistakes for Muon."""
+
+import refopt
+from conformance.case import Case
+from conformance.mistakes import mistakes_in
+from conformance.recipes import Recipes
+
+MISTAKES = [
+    *mistakes_in(
+        refopt.Muon.step,
+        (
+            "muon-scale-from-unflattened-shape",
+            "The scale k is read from the last two axes, not from the flattened matrix.",
+            "rows, columns = o.shape",
+            "rows, columns = x.shape[-2:]",
+        ),
+        (
+            "muon-scale-missing",
+            "The step is not scaled by the matrix's aspect ratio.",
+            "lr * k *",
+            "lr *",
+        ),
+        (
+            "muon-nesterov-ignored",
+            "The Nesterov switch has no effect.",
+            "if self.nesterov",
+            "if False",
+        ),
+        (
+            "muon-nesterov-forced",
+            "Nesterov's direction is used though it is switched off.",
+            "if self.nesterov",
+            "if True",
+        ),
+    ),
+    *mistakes_in(
+        refopt.Muon.orthogonalize,
+        (
+            "muon-iteration-short",
+            "There is one Newton–Schulz iteration too few.",
+            "range(self.ns_steps)",
+            "range(self.ns_steps - 1)",
+        ),
+        (
+            "muon-elementwise-square",
+            "A² is taken elementwise and not as a matrix product.",
+            "gram @ gram",
+            "gram * gram",
+        ),
+        (
+            "muon-spectral-norm",
+            "The matrix is divided by its spectral norm and not its Frobenius norm.",
+            "np.sqrt(np.sum(d * d))",
+            "np.linalg.norm(d, 2)",
+        ),
+    ),
+]
+
+
+def cases() -> list[Case]:
+    # Two iterations amplify rounding far less than five, so the tolerances stay sharp.
+    r = Recipes(refopt.Muon, {"momentum": 3 / 4, "weight_decay": 0.0, "ns_steps": 2})
+    return [
+        *r.battery(matrices=True),
+        r.case("tall", "muon-scale-missing muon-nesterov-ignored", shapes=[(5, 3)], steps=2),
+        r.case(
+            "five-iterations",
+            "muon-iteration-short muon-elementwise-square muon-spectral-norm",
+            ns_steps=5,
+        ),
+        r.case(
+            "convolution",
+            "muon-scale-from-unflattened-shape",
+            shapes=[(12, 3, 3, 1)],
+            needs=["any-rank"],
+        ),
+        r.case("no-lookahead", "muon-nesterov-forced", steps=3, nesterov=False),
+        r.case(
+            "weight-decay", "decay-ignored decay-of-the-other-kind", steps=2, weight_decay=1 / 2
+        ),
+    ]

@@ -1,0 +1,27 @@
+"""Cases and mistakes for Riemannian Adagrad."""
+
+import refopt
+from conformance.case import Case
+from conformance.mistakes import mistakes_in
+from conformance.recipes import Recipes
+
+MISTAKES = mistakes_in(
+    refopt.RiemannianAdagrad.step,
+    (
+        "radagrad-euclidean-norm",
+        "The sum uses the Euclidean gradient's norm.",
+        "manifold.inner(x, r, r)",
+        "type(manifold).__base__.inner(manifold, x, g, g)",
+    ),
+    ("radagrad-lr-decay-ignored", "lr_decay has no effect.", "(t - 1) * self.lr_decay", "0"),
+)
+
+
+def cases() -> list[Case]:
+    ball = Recipes(refopt.RiemannianAdagrad, {"eps": 1 / 16}).on(refopt.PoincareBall(), (3, 5))
+    return [
+        *ball.in_time("poincare-ball/"),
+        ball.rows(),
+        ball.case("poincare-ball/lr-decay", "radagrad-lr-decay-ignored", steps=3, lr_decay=1 / 2),
+        ball.case("sphere/sum", "radagrad-euclidean-norm", steps=3, manifold=refopt.Sphere()),
+    ]

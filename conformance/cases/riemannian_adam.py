@@ -1,0 +1,131 @@
+"""Cases and mistakes for Riemannian Adam."""
+
+import refopt
+from conformance.case import Case
+from conformance.cases.adam import LOUD
+from conformance.cases.manifolds import MANIFOLDS
+from conformance.mistakes import mistakes_in
+from conformance.recipes import Recipes, generator, slug
+
+MISTAKES = mistakes_in(
+    refopt.RiemannianAdam.step,
+    (
+        "radam-no-transport",
+        "The momentum is not transported to the new point.",
+        "m = manifold.transport(x, y, m)",
+        "m = m",
+    ),
+    (
+        "radam-moment-per-coordinate",
+        "The second moment is kept per coordinate and not per point.",
+        "np.sqrt(w / c2)",
+        "np.sqrt((beta2 * state.exp_avg_sq + (1 - beta2) * r * r) / c2)",
+    ),
+    (
+        "radam-euclidean-norm",
+        "The second moment uses the Euclidean norm and not the manifold's.",
+        "manifold.inner(x, r, r)",
+        "type(manifold).__base__.inner(manifold, x, r, r)",
+    ),
+    (
+        "radam-inner-sums-one-factor",
+        "The inner product sums only one factor, so v can be negative.",
+        "manifold.inner(x, r, r)",
+        "manifold.inner(x, r, np.ones_like(r))",
+    ),
+    (
+        "radam-moment-per-row",
+        "On Euclidean space each row shares one second moment. Each element has its own.",
+        "manifold.inner(x, r, r)",
+        "(manifold.inner(x, r, r) if manifold.POINT_AXES else np.sum(r * r, -1, keepdims=True))",
+    ),
+    (
+        "radam-raw-gradient",
+        "The Euclidean gradient is used as it is.",
+        "manifold.riemannian_gradient(x, g + self.weight_decay * x)",
+        "g + self.weight_decay * x",
+    ),
+    (
+        "radam-no-retraction",
+        "The step is added to the point without a retraction.",
+        "manifold.retract(x, u)",
+        "x + u",
+    ),
+    (
+        "radam-exponential-map",
+        "The step follows the exponential map where the retraction is specified.",
+        "manifold.retract(x, u)",
+        "manifold.exp(x, u)",
+    ),
+    (
+        "radam-eps-misplaced",
+        "eps is added before v is bias-corrected where it should be after, or the reverse.",
+        "if self.eps_hat",
+        "if not self.eps_hat",
+    ),
+    (
+        "radam-corrected-momentum-transported",
+        "The bias-corrected momentum is transported and stored.",
+        "transport(x, y, m)",
+        "transport(x, y, m / c1)",
+    ),
+    ("radam-lr-decay-ignored", "lr_decay has no effect.", "(t - 1) * self.lr_decay", "0"),
+    (
+        "radam-amsgrad-root-stored",
+        "amsgrad stores √(v_max / c2) in place of v_max.",
+        "max_exp_avg_sq=v_max",
+        "max_exp_avg_sq=None if v_max is None else np.sqrt(v_max / c2)",
+    ),
+    ("radam-decay-ignored", "Weight decay has no effect.", "self.weight_decay * x", "0"),
+    (
+        "radam-stabilize-doubles-rotation",
+        "Stabilization uses U − XUᵀX, which is no projection and doubles part of the momentum.",
+        "y, m = manifold.stabilize(y, m)",
+        "m = m - y @ m.mT @ y",
+    ),
+)
+
+
+def cases() -> list[Case]:
+    r = Recipes(refopt.RiemannianAdam, LOUD)
+    flat, sphere = r.on(refopt.Euclidean(), (3, 5)), r.on(refopt.Sphere(), (3, 5))
+    ball, stiefel = r.on(refopt.PoincareBall(), (3, 5)), r.on(refopt.Stiefel(), (2, 5, 3))
+    rim = 0.999 * refopt.Sphere().random((3, 5), generator("rim"))
+    return [
+        *(
+            case
+            for manifold, shape in MANIFOLDS
+            for case in r.on(manifold, shape).in_time(f"{slug(type(manifold).__name__)}/")
+        ),
+        *sphere.in_use(),
+        ball.rows(),
+        flat.case("euclidean/elementwise", "radam-moment-per-row", steps=3),
+        sphere.case(
+            "sphere/moments",
+            "radam-no-transport radam-moment-per-coordinate radam-inner-sums-one-factor radam-corrected-momentum-transported",
+            steps=3,
+        ),
+        sphere.case(
+            "sphere/step",
+            "radam-raw-gradient radam-no-retraction radam-exponential-map radam-eps-misplaced t-off-by-one",
+        ),
+        sphere.case("sphere/lr-decay", "radam-lr-decay-ignored", steps=3, lr_decay=1 / 2),
+        sphere.case("sphere/amsgrad", "radam-amsgrad-root-stored", steps=12, amsgrad=True),
+        ball.case("poincare-ball/metric", "radam-euclidean-norm radam-no-transport", steps=3),
+        ball.case(
+            "poincare-ball/weight-decay",
+            "radam-decay-ignored gradient-overwritten",
+            steps=3,
+            weight_decay=1 / 2,
+        ),
+        ball.case(
+            "poincare-ball/curvature",
+            "ball-curvature-ignored",
+            steps=3,
+            manifold=refopt.PoincareBall(c=4),
+        ),
+        ball.case(
+            "poincare-ball/near-rim", "ball-textbook-transport", x=rim, steps=2, rate=1, eps=2**-20
+        ),
+        stiefel.case("stiefel/stabilize", "radam-stabilize-doubles-rotation", steps=4, stabilize=2),
+    ]

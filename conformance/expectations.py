@@ -1,0 +1,99 @@
+"""Expected values, and tolerances that are derived from the arithmetic and never tuned."""
+
+import zlib
+from dataclasses import replace
+from typing import Any
+
+import ml_dtypes
+import numpy as np
+
+from conformance import noise
+from conformance.case import Case, Request
+from conformance.requests import in_dialect
+from conformance.targets.reference import ReferenceTarget
+from refopt.arrays import FLOATS, Array
+from refopt.trees import flatten
+
+RUNS = 24
+# A tolerance is this many times the root mean square error of the noisy runs. That is the worst
+# case for up to 64 errors of equal size, and a true rounding error is at most the noise's.
+SPREADS = 8
+# A case that cannot tell this share of its update from nothing proves little.
+LOOSEST = 0.05
+
+
+def outputs(request: Request) -> dict[str, Any]:
+    """What the reference replies, by path."""
+    with np.errstate(all="ignore"):
+        return flatten(ReferenceTarget().run(request))
+
+
+def with_expectations(case: Case) -> Case:
+    """The case with its expected values and tolerances."""
+    stored, values = outputs(case.request), outputs(_widened(case.request, noisy=False))
+    kind = noise.FLOAT64 if case.dtype == "float64" else noise.FLOAT32
+    with noise.erring_like(kind, seed=zlib.crc32(case.id.encode())):
+        runs = [outputs(_widened(case.request, noisy=True)) for _ in range(RUNS)]
+    expected = {}
+    for path, result in stored.items():
+        if path.startswith(("gradients.", *case.omitted)):
+            continue
+        dtype = np.asarray(result).dtype
+        if path.startswith(tuple(case.exact)) or dtype.name not in FLOATS:
+            value, tolerance = np.asarray(result, np.float64), np.zeros(np.shape(result))
+        else:
+            value = np.asarray(values[path])
+            errors = np.array([np.asarray(run[path]) - value for run in runs])
+            tolerance = SPREADS * np.sqrt(np.mean(errors**2, axis=0)) + noise.FLOAT32.tiny
+            if dtype.itemsize == 2:
+                tolerance += _spacing(abs(value) + tolerance, dtype) / 2
+        checks_dtype = path.startswith(("parameters.", "results."))
+        expected[path] = {
+            "value": value,
+            "tolerance": np.asarray(tolerance, np.float32),
+            "dtype": dtype.name if checks_dtype else None,
+        }
+    return replace(case, expected=expected)
+
+
+def restated(case: Case, dialect: str) -> Case:
+    """The case for an implementation of this dialect."""
+    request = in_dialect(case.request, dialect)
+    if all(request.get(key) == case.request.get(key) for key in ("settings", "clipping")):
+        return case
+    return with_expectations(replace(case, request=request))
+
+
+def check_sharp(case: Case) -> None:
+    """Raise if a tolerance is comparable with the change that the case is about."""
+    for path, expected in case.expected.items():
+        section, _, name = path.partition(".")
+        start = case.request["parameters"][name] if section == "parameters" else 0
+        change = np.max(abs(expected["value"] - start), initial=0)
+        tolerance = np.max(expected["tolerance"], initial=0)
+        if not np.isfinite(tolerance + change) or tolerance > LOOSEST * change > 1e-30:
+            raise ValueError(f"{case.id}: {path} changes by {change:.2g}, within {tolerance:.2g}")
+
+
+def _spacing(magnitude: Array, dtype: np.dtype) -> Array:
+    limits = ml_dtypes.finfo(dtype)
+    exponent = np.floor(np.log2(np.maximum(magnitude, float(limits.smallest_normal))))
+    return 2 ** (exponent - limits.nmant)
+
+
+def _widened(request: Request, noisy: bool) -> Request:
+    """The request in float64 throughout, so that nothing is rounded for storage."""
+
+    def convert(item: Any) -> Any:
+        if isinstance(item, dict):
+            return {key: convert(value) for key, value in item.items() if key != "state_dtype"}
+        if isinstance(item, list):
+            return [convert(value) for value in item]
+        if isinstance(item, np.ndarray) and item.dtype.name in FLOATS:
+            return item.astype(np.float64).view(noise.Noisy if noisy else np.ndarray)
+        return noise.Rounded(item) if noisy and isinstance(item, float) else item
+
+    wide = convert(request) | {"dtype": "float64"}
+    if request.get("function") == "rotary":  # its angles are specified to be exact
+        wide["settings"] = request["settings"]
+    return wide

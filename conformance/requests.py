@@ -1,0 +1,80 @@
+"""Between the plain data of a request and the reference's objects."""
+
+from dataclasses import replace
+from typing import Any
+
+import refopt
+from conformance.case import Request
+from refopt.configuration import Configuration
+from refopt.rule import rule_named
+
+
+def settings_of(configuration: Configuration) -> dict[str, Any]:
+    """Every field as plain data."""
+    fields = refopt.into_item(configuration)
+    return {name: value for name, value in fields.items() if name not in ("type", "dialect")}
+
+
+def rule_of(request: Request) -> refopt.Rule[Any]:
+    """The rule that a request for steps names."""
+    return rule_named(request["rule"])(**refopt.from_item(request["settings"]))
+
+
+def optimizer_of(request: Request) -> refopt.Optimizer:
+    """The reference's optimizer for a request."""
+    return refopt.Optimizer(rule_of(request), clipping=refopt.Clipping(**request["clipping"] or {}))
+
+
+def given_settings(request: Request) -> dict[str, Any]:
+    """The settings that the case chose. The others are the dialect's defaults."""
+    settings = rule_of(request).settings()
+    return {name: settings[name] for name in request["given"]}
+
+
+def state_of(request: Request) -> refopt.OptimizerState:
+    """The recorded state that a request starts from, or an empty one."""
+    kind = type(rule_of(request).blank_state((2, 2)))
+    states = {path: kind(**fields) for path, fields in (request["state"] or {}).items()}
+    return refopt.OptimizerState(max((s.step for s in states.values()), default=0), states)
+
+
+def reply_of(state: refopt.OptimizerState) -> dict[str, Any]:
+    """The parts of a reply that come from an optimizer's state."""
+    states = {
+        path: {"step": own.step}
+        | {name: getattr(m, "__dict__", None) or m for name, m in own.moments().items()}
+        for path, own in state.parameters.items()
+    }
+    return {"state": states, "grad_norm": state.grad_norm}
+
+
+def gradients_of(step: dict[str, Any], convert: Any) -> dict[str, Any]:
+    """One step's gradients, with each array converted."""
+    return {
+        path: refopt.RowGradient(convert(g["indices"]), convert(g["values"]))
+        if isinstance(g, dict)
+        else convert(g)
+        for path, g in step["gradients"].items()
+    }
+
+
+def in_dialect(request: Request, dialect: str) -> Request:
+    """The same inputs, for a library's switches and defaults. Without that dialect, unchanged."""
+    if request["kind"] == "call":
+        if "manifold" not in request["settings"]:
+            return request
+        manifold = refopt.from_item(request["settings"]["manifold"]).in_dialect(dialect)
+        return request | {"settings": {"manifold": refopt.into_item(manifold)}}
+    kind = rule_named(request["rule"])
+    if dialect not in kind.DIALECTS:
+        return request
+    request = request | {"settings": settings_of(kind.like(dialect, **given_settings(request)))}
+    if request["clipping"]:
+        clipping = refopt.Clipping(**request["clipping"]).in_dialect(dialect)
+        request |= {"clipping": settings_of(clipping)}
+    return request
+
+
+def with_switches(request: Request, switches: dict[str, Any]) -> Request:
+    """The same inputs, with these fields of the rule changed."""
+    return request | {"settings": settings_of(replace(rule_of(request), **switches))}
