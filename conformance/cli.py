@@ -1,0 +1,131 @@
+"""The `refopt` command. It imports a command's module only to run it, so that --help is quick."""
+
+import argparse
+import importlib
+import sys
+from collections.abc import Sequence
+from pathlib import Path
+
+
+def parser() -> argparse.ArgumentParser:
+    """The arguments of every command."""
+    main = argparse.ArgumentParser(
+        prog="refopt", description="An executable specification of optimizers."
+    )
+    commands = main.add_subparsers(dest="command", required=True, metavar="COMMAND")
+
+    def command(name: str, summary: str) -> argparse.ArgumentParser:
+        return commands.add_parser(name, help=summary, description=summary)
+
+    check = command("check", "Hold an implementation to the golden records")
+    check.epilog = "Exit status: 0 if nothing failed, 1 if something did, 2 if nothing was checked."
+    _add_target(check, required=False)
+    _add_selection(check)
+    check.add_argument(
+        "--expect-failures",
+        type=Path,
+        metavar="FILE",
+        help='TOML lines of "case pattern" = "reason"',
+    )
+    for form in ("json", "junit", "html"):
+        check.add_argument(f"--{form}", type=Path, metavar="FILE", help="write this report too")
+
+    _add_target(
+        command("identify", "Find an implementation's dialect from its outputs"), required=True
+    )
+
+    export = command("export", "Write the golden records and their schema to a folder")
+    export.add_argument("directory", type=Path)
+    _add_selection(export)
+
+    fill = command("fill", "Bring the golden records up to date with the reference")
+    fill.add_argument("directory", type=Path, nargs="?", help="default: the package's own")
+
+    inspect = command("inspect", "Show what a record holds, or where two differ")
+    inspect.add_argument("file", type=Path)
+    inspect.add_argument("other", type=Path, nargs="?", help="exit status 1 if the two differ")
+    inspect.add_argument("--json", action="store_true", help="print JSON")
+
+    explain = command("explain", "Print a rule's equations and work a few steps")
+    explain.add_argument("rule")
+    explain.add_argument(
+        "settings",
+        nargs="*",
+        metavar="NAME=VALUE",
+        help="such as eps=0.1 betas=0.5,0.9 manifold=sphere",
+    )
+    explain.add_argument(
+        "--like",
+        action="append",
+        default=[],
+        metavar="DIALECT",
+        help='give two to compare them; "refopt" is our own',
+    )
+    explain.add_argument(
+        "--x", metavar="VALUES", help='the parameter, such as --x=-1,2 or --x="1,2;3,4"'
+    )
+    explain.add_argument(
+        "--grad",
+        action="append",
+        metavar="VALUES",
+        help="one step's gradient; the last one repeats",
+    )
+    explain.add_argument("--steps", type=int, help="how many steps to work")
+    explain.add_argument(
+        "--plot", type=Path, metavar="FILE", help="draw trajectories to this image"
+    )
+    return main
+
+
+def _add_target(command: argparse.ArgumentParser, required: bool) -> None:
+    which = command.add_mutually_exclusive_group(required=required)
+    which.add_argument(
+        "--target",
+        metavar="NAME",
+        help="mlx_backend (check's default), refopt, torch, optax, keras, geoopt, "
+        "mlx.optimizers, or module:object",
+    )
+    which.add_argument("--exec", metavar="COMMAND", help="a program that speaks the CBOR protocol")
+    command.add_argument("--device", type=str.lower, help="cpu or gpu; there is no fallback")
+    command.add_argument(
+        "--timeout",
+        type=float,
+        default=10.0,
+        metavar="SECONDS",
+        help="for each reply of --exec (default: 10)",
+    )
+
+
+def _add_selection(command: argparse.ArgumentParser) -> None:
+    command.add_argument("--like", metavar="DIALECT", help="expect this library's mathematics")
+    command.add_argument(
+        "--dtype", type=str.lower, choices=["float64", "float32", "bfloat16", "float16"]
+    )
+    command.add_argument(
+        "-k",
+        "--cases",
+        action="append",
+        default=[],
+        metavar="PATTERN",
+        help='only these ids, such as "adam/*"',
+    )
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    """Run a command. An error in its input is one line on standard error, and exit status 2."""
+    arguments, rest = parser().parse_known_args(argv)
+    if arguments.command == "explain" and not any(word.startswith("-") for word in rest):
+        arguments.settings += rest  # argparse takes no more of them once an option has come
+    elif rest:
+        parser().error(f"unrecognized arguments: {' '.join(rest)}")
+    from rich.console import Console
+
+    from conformance.reports.terminal import printable
+    from conformance.targets.target import CannotRunError
+
+    try:
+        command = importlib.import_module(f"conformance.commands.{arguments.command}")
+        return command.run(arguments, Console(highlight=False, markup=False, emoji=False))
+    except (CannotRunError, ValueError, TypeError, OSError) as error:
+        print(printable(f"refopt {arguments.command}: {error}"), file=sys.stderr)
+        return 2

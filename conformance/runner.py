@@ -1,0 +1,90 @@
+"""Puts cases to targets."""
+
+import copy
+import fnmatch
+import tomllib
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from pathlib import Path
+
+from conformance import golden
+from conformance.case import Case
+from conformance.expectations import restated
+from conformance.judge import Result, judge
+from conformance.targets.target import CannotRunError, Target, UnsupportedError
+from refopt.rule import rules
+from refopt.validation import choose
+
+_restated: dict[tuple[str, str], Case] = {}
+
+
+def select(patterns: Sequence[str] = (), dtype: str | None = None) -> list[Case]:
+    """The golden cases of a dtype whose ids fit a pattern. One without * may match any part."""
+    globs = [pattern.lower() if "*" in pattern else f"*{pattern.lower()}*" for pattern in patterns]
+    return [
+        case
+        for case in golden.read()
+        if dtype in (None, case.dtype)
+        and any(fnmatch.fnmatchcase(case.id, glob) for glob in globs or ["*"])
+    ]
+
+
+def dialects() -> list[str]:
+    """The name of every dialect."""
+    return list(dict.fromkeys(name for rule in rules().values() for name in rule.DIALECTS))
+
+
+def cases_for(target: Target, cases: Sequence[Case]) -> list[Case]:
+    """The cases that concern a target. One with a dialect is not asked about the others."""
+    if target.like is None:
+        return list(cases)
+    target.like = choose("dialect", target.like, dialects())
+    return [case for case in cases if not case.pinned]
+
+
+def check_case(target: Target, case: Case) -> Result:
+    """One verdict. Whatever the target raises fails this case and no other."""
+    if lacking := target.lacks(case):
+        return Result(target.name, case, "unsupported", f"needs {', '.join(lacking)}")
+    if target.like:
+        if (case.id, target.like) not in _restated:
+            _restated[case.id, target.like] = restated(case, target.like)
+        case = _restated[case.id, target.like]
+    try:
+        # An adapter that writes into its arrays must not spoil the case.
+        reply = target.run(copy.deepcopy(case.request))
+        return judge(target.name, case, reply, target.declares(case.subject, "read-state"))
+    except UnsupportedError as error:
+        return Result(target.name, case, "failed", f"declared, but replied unsupported: {error}")
+    except Exception as error:
+        return Result(target.name, case, "failed", f"{type(error).__name__}: {error}")
+
+
+def check(target: Target, cases: Sequence[Case] | None = None) -> list[Result]:
+    """The verdicts on these cases, or on all."""
+    return [check_case(target, case) for case in cases_for(target, cases or select())]
+
+
+def read_expected_failures(path: Path) -> dict[str, str]:
+    """From a TOML file: the reason for each pattern over "target: case id" or the id alone."""
+    try:
+        table = tomllib.loads(path.read_text(encoding="utf-8-sig"))
+    except (OSError, ValueError) as error:
+        raise CannotRunError(f"{path}: {error}") from None
+    for pattern, reason in table.items():
+        if not isinstance(reason, str) or not reason.strip():
+            raise CannotRunError(f'{path}: {pattern!r} needs a reason, as in "adam/eps" = "why"')
+    return table
+
+
+def with_expected_failures(results: list[Result], reasons: dict[str, str]) -> Iterator[Result]:
+    """A failure that was expected is none, and a pass that was not expected is one."""
+    for result in results:
+        names = (result.case.id, f"{result.target}: {result.case.id}")
+        reason = next((r for p, r in reasons.items() if fnmatch.filter(names, p)), None)
+        if reason and result.status == "failed":
+            yield replace(result, status="expected-failure", message=reason)
+        elif reason and result.status == "passed":
+            yield replace(result, status="failed", message=f"passed, but was to fail: {reason}")
+        else:
+            yield result

@@ -1,0 +1,88 @@
+"""`mlx_backend` as a target: called plainly, and from inside a caller's `mx.compile`."""
+
+import tempfile
+from pathlib import Path
+from typing import Any
+
+import mlx.core as mx
+
+import mlx_backend
+import refopt
+from conformance import requests
+from conformance.case import Case, Reply, Request
+from conformance.targets.calls import answer_call
+from conformance.targets.mlx_device import choose_device
+from conformance.targets.target import Run, Target
+from mlx_backend.convert import from_numpy, to_numpy
+from refopt.arrays import Array
+
+
+class BackendRun(Run):
+    def __init__(self, request: Request, compiled: bool) -> None:
+        super().__init__(request)
+        self.compiled = compiled
+        self.parameters = {
+            path: self.laid_out("parameters", x, from_numpy)
+            for path, x in request["parameters"].items()
+        }
+        self.build()
+        if request["state"]:
+            start = (
+                requests.optimizer_of(request),
+                request["parameters"],
+                requests.state_of(request),
+            )
+            self.optimizer.restore(refopt.Checkpoint.of(*start))
+
+    def build(self) -> None:
+        settings = requests.rule_of(self.request).settings() | (self.request["clipping"] or {})
+        optimizer = self.optimizer = getattr(mlx_backend, self.request["rule"])(**settings)
+
+        def apply(gradients: dict[str, Any], parameters: dict[str, mx.array]) -> Any:
+            # `mx.compile` passes only plain trees, so a RowGradient comes in parts.
+            whole = requests.gradients_of({"gradients": gradients}, lambda g: g)
+            return optimizer.apply_gradients(whole, parameters)
+
+        state = optimizer.state
+        self.apply = mx.compile(apply, inputs=state, outputs=state) if self.compiled else apply
+
+    def step(self, learning_rate: float, step: dict[str, Any]) -> dict[str, Array]:
+        self.optimizer.learning_rate = learning_rate
+        given = requests.gradients_of(step, lambda g: self.laid_out("gradients", g, from_numpy))
+        gradients = {k: g if isinstance(g, mx.array) else vars(g) for k, g in given.items()}
+        self.parameters |= self.apply(gradients, self.parameters)
+        return {path: to_numpy(g) for path, g in given.items() if isinstance(g, mx.array)}
+
+    def reload(self) -> None:
+        with tempfile.TemporaryDirectory() as folder:
+            self.optimizer.save(path := Path(folder) / "run.cbor", self.parameters)
+            self.build()
+            self.optimizer.load(path, self.parameters)
+
+    def outputs(self) -> Reply:
+        saved = self.optimizer.checkpoint(self.parameters)
+        return {"parameters": saved.parameters} | requests.reply_of(saved.state)
+
+
+class BackendTarget(Target):
+    version = f"MLX {mx.__version__}"  # type: ignore[attr-defined]
+    supports = {"*": {"*"}}  # noqa: RUF012
+
+    def __init__(self, device: str | None, compiled: bool) -> None:
+        self.place, self.device = choose_device(device)
+        self.name = f"mlx_backend ({'compiled' if compiled else 'eager'})"
+        self.compiled = compiled
+
+    def lacks(self, case: Case) -> list[str]:
+        return ["float64"] if case.dtype == "float64" else []
+
+    def run(self, request: Request) -> Reply:
+        with mx.stream(self.place):
+            if request["kind"] == "call":
+                return answer_call(request, mlx_backend, mlx_backend, from_numpy, to_numpy)
+            return BackendRun(request, self.compiled).finish()
+
+
+def targets(device: str | None) -> list[Target]:
+    """Both ways to call the backend."""
+    return [BackendTarget(device, compiled) for compiled in (False, True)]

@@ -1,0 +1,80 @@
+"""geoopt as a target."""
+
+from typing import Any
+
+import geoopt
+import numpy as np
+import torch
+
+import refopt
+from conformance import requests
+from conformance.case import Reply, Request
+from conformance.targets.pytorch import TorchRun, TorchTarget, to_numpy
+from conformance.targets.target import Target
+from refopt.arrays import Array
+
+MANIFOLDS = {"Euclidean", "Sphere", "PoincareBall", "Lorentz", "Stiefel", "SPD", "c", "k"}
+MAPS = {"project": "projx", "project_tangent": "proju", "riemannian_gradient": "egrad2rgrad"}
+MAPS |= {"retract": "retr", "transport": "transp", "exp": "expmap", "log": "logmap"}
+MAPS |= {"distance": "dist"}
+
+
+def their_manifold(manifold: refopt.Manifold, dtype: Any) -> Any:
+    """The manifold of geoopt that corresponds."""
+    if isinstance(manifold, refopt.PoincareBall):
+        return geoopt.PoincareBall(torch.tensor(manifold.c, dtype=dtype))
+    if isinstance(manifold, refopt.Lorentz):
+        return geoopt.Lorentz(torch.tensor(manifold.k, dtype=dtype))
+    names = {"Stiefel": "EuclideanStiefel", "SPD": "SymmetricPositiveDefinite"}
+    return getattr(geoopt, names.get(name := type(manifold).__name__, name))()
+
+
+class GeooptRun(TorchRun):
+    def parameter(self, x: Array) -> Any:
+        data, rule = super().parameter(x).data, requests.rule_of(self.request)
+        manifold = their_manifold(rule.settings()["manifold"], data.dtype).to(self.device)
+        return geoopt.ManifoldParameter(data, manifold=manifold)
+
+    def arguments(self) -> dict[str, Any]:
+        return {name: value for name, value in super().arguments().items() if name != "manifold"}
+
+    def their_state(self, path: str, fields: dict[str, Any]) -> dict[str, Any]:
+        # It repeats a point's second moment for each coordinate.
+        shape, theirs = self.parameters[path].shape, super().their_state(path, fields)
+        self.optimizer.param_groups[0]["step"] = fields["step"]
+        moments = {name: moment.expand(shape).clone() for name, moment in theirs.items()}
+        return moments | {"step": fields["step"]}
+
+    def our_state(self, path: str) -> dict[str, Any]:
+        blank = requests.rule_of(self.request).blank_state(tuple(self.parameters[path].shape))
+        state = super().our_state(path)
+        return {k: state[k][tuple(map(slice, m.shape))] for k, m in blank.moments().items()}
+
+
+class GeooptTarget(TorchTarget):
+    version = f"geoopt {geoopt.__version__}, {TorchTarget.version}"
+    RUN = GeooptRun
+
+    def run(self, request: Request) -> Reply:
+        if request["kind"] == "steps":
+            return super().run(request)
+        arrays = [request["arguments"][name] for name in "xyguv" if name in request["arguments"]]
+        tensors = [torch.from_numpy(np.array(array)).to(self.device) for array in arrays]
+        manifold = their_manifold(
+            refopt.from_item(request["settings"]["manifold"]), tensors[0].dtype
+        )
+        method = getattr(manifold.to(self.device), MAPS[request["function"].partition(".")[2]])
+        return {"results": {"0": to_numpy(method(*tensors))}}
+
+
+def targets(device: str | None) -> list[Target]:
+    """Its two dense optimizers, and its manifolds' maps."""
+    classes = {name: getattr(geoopt.optim, name) for name in ("RiemannianAdam", "RiemannianSGD")}
+    target = GeooptTarget(classes, "geoopt", "geoopt", device, state=True)
+    for features in target.supports.values():
+        features |= MANIFOLDS | {"stabilize"}
+    target.supports["RiemannianAdam"] |= {"betas", "eps", "weight_decay", "amsgrad"}
+    for name in ("Sphere", "PoincareBall", "Lorentz", "Stiefel", "SPD"):
+        absent = {"log", "distance"} if name == "Stiefel" else set()
+        target.supports[name] = {"float32", "float64", *MANIFOLDS, *MAPS} - absent
+    return [target]
