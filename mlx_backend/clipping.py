@@ -8,31 +8,68 @@ from mlx_backend.scalars import scalar
 from mlx_backend.storage import widened
 from refopt.trees import Tree, flatten
 
-TINY = 2.0**-126
-HUGE = 2.0**126  # the largest number whose reciprocal is not subnormal
+FOLD = 8
+REMAINDER = 2048  # folding a tensor further costs more kernels than it saves bytes
 
 
-def norm(a: mx.array, axes: tuple[int, ...] | None = None) -> mx.array:
-    """The Euclidean norm over `axes`, which are kept. It is not finite if an element is not."""
-    largest = mx.maximum(a.max(axes, keepdims=True), -a.min(axes, keepdims=True))
-    unit = mx.clip(widened(largest), scalar(TINY), scalar(HUGE))
-    if axes is None:
-        unit = scalar(unit)
-    per_unit = scalar(1 / unit) if axes is None else 1 / unit
-    return unit * mx.sqrt(mx.square(a * per_unit).sum(axes, keepdims=axes is not None))
+def _folded(a: mx.array) -> mx.array:
+    """An eighth of the last axis, with the same norm: each element is the norm of eight.
+
+    This is one kernel that reads its input once. Squares are summed at three scales, of which
+    one is always in range.
+    """
+    parts = [widened(part) for part in mx.split(a, FOLD, axis=-1)]
+
+    def squares(scale: float | None) -> mx.array:
+        terms = [mx.square(part * scale if scale else part) for part in parts]
+        while len(terms) > 1:
+            terms = [first + second for first, second in zip(terms[::2], terms[1::2], strict=True)]
+        return terms[0]
+
+    plain = squares(None)
+    large, small = plain > 1e36, plain < 1e-30
+    total = mx.where(large, squares(1e-27), mx.where(small, squares(1e27), plain))
+    return mx.sqrt(total) * mx.where(large, 1e27, mx.where(small, 1e-27, 1.0))
 
 
-def total_norm(norms: list[mx.array]) -> mx.array:
-    """The norm of all the tensors with these norms."""
-    if len(norms) < 2:
-        return norms[0].astype(mx.float32) if norms else mx.array(0.0)
-    return norm(mx.stack([n.astype(mx.float32) for n in norms]))
+def shortened(a: mx.array) -> list[mx.array]:
+    """A few short pieces of the last axis that together have its norm."""
+    tails = []
+    while a.shape[-1] > REMAINDER:
+        if extra := a.shape[-1] % FOLD:
+            a, tail = mx.split(a, [a.shape[-1] - extra], axis=-1)
+            tails.append(tail)
+        a = _folded(a)
+    return [a, *tails]
+
+
+def joint_norm(pieces: list[mx.array]) -> mx.array:
+    """The norm over the last axes of all pieces. It is not finite if an element is not."""
+    a = mx.concatenate(shortened(mx.concatenate([*map(widened, pieces)] or [mx.zeros(1)], -1)), -1)
+    length = FOLD
+    while length < a.shape[-1]:
+        length *= FOLD
+    a = mx.pad(a, [(0, 0)] * (a.ndim - 1) + [(0, length - a.shape[-1])])
+    while a.shape[-1] > 1:
+        a = _folded(a)
+    return a.reshape(a.shape[:-1])
+
+
+def norm(a: mx.array, axes: int) -> mx.array:
+    """The norm over this many last axes, which are kept."""
+    batch = a.shape[: a.ndim - axes]
+    return joint_norm([a.reshape(*batch, -1)]).reshape(batch + (1,) * axes)
 
 
 def factor(clipping: refopt.Clipping, size: mx.array) -> mx.array:
     """What a gradient of this norm is multiplied by."""
     limit = scalar(clipping.limits[0])
     return limit / mx.maximum(size + scalar(clipping.clip_eps), limit)
+
+
+@mx.compile
+def _norm_of_all(arrays: list[mx.array]) -> mx.array:
+    return joint_norm([piece for a in arrays for piece in shortened(a.reshape(-1))])
 
 
 def clip_grad_norm(grads: Tree, max_norm: float) -> tuple[Tree, mx.array]:
@@ -42,6 +79,6 @@ def clip_grad_norm(grads: Tree, max_norm: float) -> tuple[Tree, mx.array]:
     """
     if max_norm < 0:
         raise ValueError(f"max_norm must not be negative, got {max_norm}")
-    size = total_norm([norm(g) for g in flatten(grads).values() if g.size])
+    size = _norm_of_all(list(flatten(grads).values()))
     scale = mx.where(size > max_norm, max_norm / size, 1.0)
     return tree_map(lambda g: (g * scale).astype(g.dtype), grads), size

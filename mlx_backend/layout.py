@@ -18,7 +18,6 @@ from refopt.arrays import Shape
 
 SMALL = 1 << 15  # elements; copying a larger tensor into a pack costs more than it saves
 PACK_ELEMENTS = 1 << 18  # a pack this large still fits a cache
-PACK_MEMBERS = 64  # each output of a split refers to all others, which is quadratic
 STACK_ELEMENTS = 1 << 21  # a whole-tensor rule has many nodes per tensor, so more is worth it
 
 
@@ -69,13 +68,24 @@ class Pack(NamedTuple):
         """The inverse of `join`, as views."""
         if len(self.members) == 1:
             return [array]
+        shapes = [member.shape for member in self.members]
         if self.ragged:
-            ends = itertools.accumulate(math.prod(member.shape) for member in self.members[:-1])
-            pieces = zip(mx.split(array, list(ends)), self.members, strict=True)
-            return [piece.reshape(member.shape) for piece, member in pieces]
+            pieces = _cut(array, [math.prod(shape) for shape in shapes])
+            return [piece.reshape(shape) for piece, shape in zip(pieces, shapes, strict=True)]
         if array.ndim == 1:
-            return [piece.squeeze() for piece in mx.split(array, len(self.members))]
-        return list(mx.split(array.flatten(0, 1), len(self.members)))
+            return [piece.reshape(()) for piece in _cut(array, [1] * len(shapes))]
+        return _cut(array.flatten(0, 1), [array.shape[1]] * len(shapes))
+
+
+def _cut(array: mx.array, lengths: list[int]) -> list[mx.array]:
+    """Views of these lengths. MLX splits into ten as one graph node, but into more as one each."""
+    if len(lengths) == 1:
+        return [array]
+    each = -(-len(lengths) // 10)
+    each = 1 if each == 1 else max(each, 10)
+    parts = [lengths[i : i + each] for i in range(0, len(lengths), each)]
+    pieces = mx.split(array, list(itertools.accumulate(map(sum, parts[:-1]))))
+    return [view for piece, part in zip(pieces, parts, strict=True) for view in _cut(piece, part)]
 
 
 class Cohort(NamedTuple):
@@ -118,6 +128,6 @@ def packs_of(members: Sequence[Member], rule: refopt.Rule[Any], mixable: bool) -
 def _chunks(members: list[Member], budget: int) -> Iterator[Pack]:
     """As few packs as the limits allow, with about equally many members each."""
     elements = Pack(tuple(members)).size
-    count = min(len(members), max(-(-elements // budget), -(-len(members) // PACK_MEMBERS)))
+    count = min(len(members), -(-elements // budget))
     for i in range(count):
         yield Pack(tuple(members[len(members) * i // count : len(members) * (i + 1) // count]))

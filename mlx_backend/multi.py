@@ -63,7 +63,7 @@ class MultiOptimizer(mlx.optimizers.Optimizer):
         except Exception:
             self._set_states(before[: len(stepped)])
             raise
-        return shaped_like(gradients, parameters, map(new.__getitem__, trees.flatten(gradients)))
+        return shaped_like(gradients, map(new.__getitem__, trees.flatten(gradients)))
 
     @property
     def state(self) -> dict[str, Any]:

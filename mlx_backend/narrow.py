@@ -30,22 +30,20 @@ def round_stochastically(x: mx.array, dtype: mx.Dtype, random: mx.array) -> mx.a
     """One of the two bfloat16 or float16 neighbours of x, so that the mean is x."""
     x = x.astype(mx.float32)
     if dtype == mx.bfloat16:
-        return _top_half(x, x.view(mx.uint32) + (random >> 16))
+        bits = (x.view(mx.uint32) + (random >> 16)) >> 16
+        # A carry out of a NaN whose fraction is all ones would turn it into zero.
+        return mx.where(x == x, bits.astype(mx.uint16), 0x7FC0).view(mx.bfloat16)
     lift = mx.where(mx.abs(x) < FLOAT16_TINY, mx.where(x < 0, -FLOAT16_TINY, FLOAT16_TINY), 0)
     rounded = (((x + lift).view(mx.uint32) + (random >> 19)) >> 13 << 13).view(mx.float32)
     return mx.where(x == x, rounded - lift, x).astype(dtype)
 
 
-def _top_half(x: mx.array, bits: mx.array) -> mx.array:
-    # A carry out of a NaN whose fraction is all ones would turn it into zero.
-    return mx.where(x == x, (bits >> 16).astype(mx.uint16), 0x7FC0).view(mx.bfloat16)
-
-
 def split(master: mx.array, dtype: mx.Dtype) -> tuple[mx.array, mx.array]:
     """A float32 as the nearest 16-bit float and an int16 from which `join` restores the rest."""
     if dtype == mx.bfloat16:
-        bits = master.view(mx.uint32)
-        return _top_half(master, bits + 0x8000), bits.astype(mx.int16)
+        residual = master.view(mx.uint32).astype(mx.int16)
+        # The cast would take a tie to the even neighbour, so a tie is nudged away from zero.
+        return mx.where(residual == -32768, master * 1.001, master).astype(dtype), residual
     x = master.astype(dtype)
     units = mx.round((master - x) / _float16_unit(x))
     return x, mx.clip(mx.where(units == units, units, 0), -32768, 32767).astype(mx.int16)
@@ -54,9 +52,12 @@ def split(master: mx.array, dtype: mx.Dtype) -> tuple[mx.array, mx.array]:
 def join(x: mx.array, residual: mx.array) -> mx.array:
     """The float32 that `split` took apart, or one that rounds to x if x was edited since."""
     if x.dtype == mx.bfloat16:
-        high = x.view(mx.uint16).astype(mx.int32) << 16
-        # Below zero's bits lie those of NaN.
-        return (high + mx.where((x == 0) & (residual < 0), 0, residual)).view(mx.float32)
+        # Joining the bits would need a view, and so a kernel of its own. x over its significand
+        # is its spacing, which is half as large just below a power of two.
+        fraction, wide = x.view(mx.int16) & 127, x.astype(mx.float32)
+        significand = (fraction | 128).astype(mx.float32)
+        significand = mx.where((fraction == 0) & (residual < 0), 256.0, significand)
+        return wide + wide / significand * (residual.astype(mx.float32) / 65536)
     master = x + residual * _float16_unit(x)
     return mx.where(master.astype(x.dtype) == x, master, x)
 

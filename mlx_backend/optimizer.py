@@ -110,7 +110,7 @@ class RuleOptimizer(Arithmetic, Checkpointing, mlx.optimizers.Optimizer):
         plan = self._plans.get(structure)
         if plan and plan.generation == self._ledger.generation:
             with contextlib.suppress(OutdatedPlanError):
-                return shaped_like(gradients, parameters, iter(plan.run(xs, gs, rate)))
+                return shaped_like(gradients, iter(plan.run(xs, gs, rate)))
         paths = list(trees.flatten(gradients))
         leaves = {path: x for path, x in zip(paths, xs, strict=True) if x is not None}
         trees.check_gradients_have_parameters(paths, leaves)
@@ -122,7 +122,7 @@ class RuleOptimizer(Arithmetic, Checkpointing, mlx.optimizers.Optimizer):
             new = plan.run(xs, gs, rate)
         current = [item for item in self._plans.items() if item[1].generation == plan.generation]
         self._plans = dict(current[-MAX_PLANS:]) | {structure: plan}
-        return shaped_like(gradients, parameters, iter(new))
+        return shaped_like(gradients, iter(new))
 
     def _examine(
         self, leaves: dict[str, Any], gradients: dict[str, Any], parameters: Tree

@@ -113,12 +113,12 @@ def _total_norm(works: list[Work], ranks: Any) -> mx.array:
     partial: list[mx.array] = []
     for work in works:
         with mx.stream(work.stream):
-            norm = clipping.norm(work.rows.counted if work.rows else work.g)
-        (partial if work.pack.members[0].partial else whole).append(norm)
+            pieces = clipping.shortened((work.rows.counted if work.rows else work.g).reshape(-1))
+        (partial if work.pack.members[0].partial else whole).extend(pieces)
     if ranks is not None:
-        own = clipping.total_norm(partial).reshape(1)
-        whole.append(clipping.norm(mx.distributed.all_gather(own, group=ranks)))
-    return clipping.total_norm(whole)
+        own = clipping.joint_norm(partial).astype(mx.float32).reshape(1)
+        whole.append(mx.distributed.all_gather(own, group=ranks))
+    return clipping.joint_norm(whole).astype(mx.float32)
 
 
 def _advance(
@@ -132,8 +132,8 @@ def _advance(
 ) -> None:
     g, shape = widened(work.g), work.x.shape if work.rows else work.pack.members[0].shape
     if limits.max_tensor_norm:
-        axes = tuple(range(g.ndim - len(shape), g.ndim))
-        factor = clipping.factor(limits, clipping.norm(work.rows.counted if work.rows else g, axes))
+        size = clipping.norm(work.rows.counted if work.rows else work.g, len(shape))
+        factor = clipping.factor(limits, size)
     if factor is not None:
         g = g * factor
     if limit := limits.max_grad_value:
@@ -143,8 +143,8 @@ def _advance(
         accepted = scalar(some_valid if accepted is None else accepted & some_valid)
     state = Moments(rule, shape, work.fields, t, accepted, work.rows.rank if work.rows else None)
     master = state.master(work.x)
-    master = arithmetic_of(rule).advance(rule, k, master, g.astype(master.dtype), state)
-    work.x = state.rounded(master, work.x)
+    new = arithmetic_of(rule).advance(rule, k, master, g.astype(master.dtype), state)
+    work.x = state.rounded(new, master, work.x.dtype)
     work.fields = {name: state.new[name] for name in work.fields}
 
 

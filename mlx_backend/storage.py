@@ -79,16 +79,15 @@ class Moments:
         """The parameter with all the bits that are known of it."""
         return narrow.join(x, self.old[RESIDUAL]) if RESIDUAL in self.old else widened(x)
 
-    def rounded(self, master: mx.array, x: mx.array) -> mx.array:
-        """The new parameter in the dtype of the old one, x."""
-        if x.dtype.size > 2:
-            return self._unless_skipped(master.astype(x.dtype), x)
-        if RESIDUAL in self.old:
-            new, residual = narrow.split(master.astype(mx.float32), x.dtype)
-            self._keep(RESIDUAL, residual)
-        else:
-            new = narrow.round_stochastically(master, x.dtype, self._random("parameter"))
-        return self._unless_skipped(new, x)
+    def rounded(self, new: mx.array, old: mx.array, dtype: mx.Dtype) -> mx.array:
+        """The parameter to hand back, from its new and its old `master`."""
+        master = self._unless_skipped(new, old)
+        if dtype.size > 2:
+            return master.astype(dtype)
+        if RESIDUAL not in self.old:
+            return narrow.round_stochastically(master, dtype, self._random("parameter"))
+        x, self.new[RESIDUAL] = narrow.split(master.astype(mx.float32), dtype)
+        return x
 
     def _random(self, name: str) -> mx.array:
         bits = narrow.random_bits(self.shape, self.step, name)

@@ -8,65 +8,56 @@ import mlx.core as mx
 from refopt import RowGradient
 from refopt.trees import Tree
 
+BRANCHES = (dict, list, tuple)
+
 
 def pair_up(gradients: Tree, parameters: Tree) -> tuple[tuple[Any, ...], list[Any], list[Any]]:
     """A key that is equal for trees of equal structure, and the two trees' leaves in order.
 
     A RowGradient comes as (indices, values). A missing parameter comes as None.
     """
-    structure: list[Any] = []
-    gs: list[Any] = []
-    xs: list[Any] = []
-
-    def visit(children: Any, owner: Tree) -> None:
-        for key, g in children:
-            structure.append(key)
-            try:
-                x = owner[key]
-            except (LookupError, TypeError, ValueError):
-                x = None
-            if type(g) is mx.array:
-                gs.append(g)
-                xs.append(x)
-            elif isinstance(g, dict | list | tuple):
-                structure.append(dict)
-                visit(g.items() if isinstance(g, dict) else enumerate(g), _branch(x))
-                structure.append(...)
-            else:
-                structure.append(type(g))
-                if g is not None:
-                    gs.append((g.indices, g.values) if isinstance(g, RowGradient) else g)
-                    xs.append(x)
-
-    visit([(0, gradients)], [parameters])
-    return tuple(structure), gs, xs
+    found: tuple[list[Any], list[Any], list[Any]] = [], [], []
+    _visit([(0, gradients)], [parameters], *found)
+    return tuple(found[0]), found[1], found[2]
 
 
-def _branch(node: Tree) -> Tree:
-    # An array can be indexed too, but its rows are no parameters.
-    return None if type(node) is mx.array else node
+# No closure: a recursive one is a cycle, which would keep the old arrays alive until Python's
+# next collection, and so keep MLX from freeing or reusing them.
+def _visit(children: Any, owner: Tree, structure: list[Any], gs: list[Any], xs: list[Any]) -> None:
+    for key, g in children:
+        structure.append(key)
+        try:
+            x = owner[key]
+        except (LookupError, TypeError):
+            x = None
+        if type(g) is mx.array:
+            gs.append(g)
+            xs.append(x)
+        elif isinstance(g, BRANCHES):
+            structure.append(dict)
+            # An array can be indexed too, but its rows are no parameters.
+            branch = None if type(x) is mx.array else x
+            _visit(g.items() if isinstance(g, dict) else enumerate(g), branch, structure, gs, xs)
+            structure.append(...)
+        else:
+            structure.append(type(g))
+            if g is None:
+                raise TypeError(f"the gradient for {key!r} is None: leave it out of the tree")
+            gs.append((g.indices, g.values) if isinstance(g, RowGradient) else g)
+            xs.append(x)
 
 
-def shaped_like(gradients: Tree, parameters: Tree, leaves: Iterator[mx.array]) -> Tree:
-    """The tree of gradients with these leaves. Where a gradient is None, the parameter stays."""
+def shaped_like(gradients: Tree, leaves: Iterator[mx.array]) -> Tree:
+    """The tree of gradients with these leaves."""
     if isinstance(gradients, dict):
-        return {
-            key: next(leaves)
-            if type(g) is mx.array
-            else shaped_like(g, _at(parameters, key), leaves)
-            for key, g in gradients.items()
-        }
-    if isinstance(gradients, list | tuple):
-        children = [shaped_like(g, _at(parameters, i), leaves) for i, g in enumerate(gradients)]
+        tree = {}
+        for key, g in gradients.items():
+            tree[key] = next(leaves) if type(g) is mx.array else shaped_like(g, leaves)
+        return tree
+    if isinstance(gradients, BRANCHES):
+        children = [shaped_like(g, leaves) for g in gradients]
         return getattr(gradients, "_make", type(gradients))(children)
-    return parameters if gradients is None else next(leaves)
-
-
-def _at(owner: Tree, key: Any) -> Tree:
-    try:
-        return owner[key]
-    except (LookupError, TypeError):
-        return None
+    return next(leaves)
 
 
 def locate(tree: Tree, path: str) -> tuple[Tree, Any]:

@@ -9,18 +9,17 @@ Tree = Any
 
 def flatten(tree: Tree) -> dict[str, Any]:
     """The leaves by path. None is no leaf."""
-    leaves: dict[str, Any] = {}
+    return _collect(tree, "", {})
 
-    def visit(node: Tree, path: str) -> None:
-        if isinstance(node, dict | list | tuple):
-            for key, child in node.items() if isinstance(node, dict) else enumerate(node):
-                visit(child, child_path(path, key))
-        elif node is not None:
-            if path in leaves:
-                raise ValueError(f"two parameters have the path {path!r}")
-            leaves[path] = node
 
-    visit(tree, "")
+def _collect(node: Tree, path: str, leaves: dict[str, Any]) -> dict[str, Any]:
+    if isinstance(node, dict | list | tuple):
+        for key, child in node.items() if isinstance(node, dict) else enumerate(node):
+            _collect(child, child_path(path, key), leaves)
+    elif node is not None:
+        if path in leaves:
+            raise ValueError(f"two parameters have the path {path!r}")
+        leaves[path] = node
     return leaves
 
 

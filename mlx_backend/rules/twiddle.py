@@ -36,7 +36,7 @@ class Twiddle(RuleOptimizer):
         def clipped(z: mx.array, axes: int) -> mx.array:
             if not rule.grad_clip:
                 return z
-            return z * (k.limit / mx.maximum(norm(z, tuple(range(-axes, 0))), k.limit))
+            return z * (k.limit / mx.maximum(norm(z, axes), k.limit))
 
         if rule.method == "sgd" and not rule.on_angles:
             y = x - k.rate * clipped(g, len(state.shape))

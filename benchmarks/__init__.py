@@ -1,0 +1,1 @@
+"""Times the backend beside its peers, in one run. Start it with `python -m benchmarks`."""

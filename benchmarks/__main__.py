@@ -1,0 +1,90 @@
+"""Runs every contender in turn on MLX's default device, and writes tables, JSON and a plot."""
+
+import argparse
+import dataclasses
+import importlib.metadata
+import itertools
+import json
+import os
+from collections.abc import Iterator
+from pathlib import Path
+
+import mlx.core as mx
+
+from benchmarks import checkpoints, euclidean, geometry, report
+from benchmarks.timing import Comparison, measure
+from benchmarks.workloads import WORKLOADS, drawn
+
+OTHER_SUITES = {
+    "manifolds": geometry.manifolds,
+    "sparse": geometry.sparse,
+    "twiddles": geometry.twiddles,
+    "rotary": geometry.rotary,
+    "checkpoints": checkpoints.checkpoints,
+}
+SUITES = ["rules", "narrow", *OTHER_SUITES]
+PEERS = ["torch", "optax", "geoopt"]
+VARIANTS = [("float32", None), ("float32", 1.0), ("bfloat16", None), ("bfloat16", 1.0)]
+
+
+def rules(arguments: argparse.Namespace) -> Iterator[Comparison]:
+    """AdamW in every variant and the other rules in one, or with --full every rule in all."""
+    workloads = drawn(arguments.random) if arguments.random is not None else WORKLOADS
+    usual = ["large", "lora", "tiny"] if arguments.random is None else list(workloads)
+    for (name, shapes), rule, variant in itertools.product(
+        workloads.items(), [*euclidean.ELEMENTWISE, "Adafactor", "Muon"], VARIANTS
+    ):
+        if rule in euclidean.ELEMENTWISE:
+            wanted = name in usual or (rule == "AdamW" and name != "matrices")
+        else:
+            wanted = name in ("matrices", "lora", "random-small")
+        varied = arguments.full or (rule == "AdamW" and name in usual)
+        if wanted and (varied or variant == VARIANTS[0]):
+            # XLA takes minutes to compile a step of 5,000 tensors.
+            peers = set(arguments.peers) - ({"optax"} if len(shapes) > 1000 else set())
+            yield euclidean.comparison(name, euclidean.Job(rule, tuple(shapes), *variant), peers)
+
+
+def comparisons(arguments: argparse.Namespace) -> Iterator[Comparison]:
+    for suite in arguments.suites:
+        if suite == "rules":
+            yield from rules(arguments)
+        elif suite == "narrow":
+            yield euclidean.narrow_state("large", tuple(WORKLOADS["large"]))
+        else:
+            yield from OTHER_SUITES[suite](set(arguments.peers))
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
+    parser.add_argument("--suites", nargs="+", choices=SUITES, default=SUITES)
+    parser.add_argument("--peers", nargs="*", choices=PEERS, default=PEERS, help="other libraries")
+    parser.add_argument("-k", nargs="+", default=[""], metavar="TEXT", help="only rows named so")
+    parser.add_argument("--full", action="store_true", help="every rule in every variant")
+    parser.add_argument("--random", type=int, metavar="SEED", help="rules on random shapes")
+    parser.add_argument("--seconds", type=float, default=0.5, help="for each contender")
+    parser.add_argument("--out", type=Path, default=Path("out"), help="the folder for results")
+    arguments = parser.parse_args()
+    os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
+    versions = {name: importlib.metadata.version(name) for name in ["mlx", *arguments.peers]}
+    device = f"{mx.default_device().type.name}: {mx.device_info()['device_name']}"
+    setup = {"device": device, "cores": os.cpu_count(), "preloaded": os.environ.get("LD_PRELOAD")}
+    print(setup | versions, end="\n\n")
+    arguments.out.mkdir(parents=True, exist_ok=True)
+    rows = []
+    for comparison in comparisons(arguments):
+        if any(text in comparison.name for text in arguments.k):
+            timings = {
+                k: dataclasses.asdict(t) for k, t in measure(comparison, arguments.seconds).items()
+            }
+            rows.append({**comparison._asdict(), "contenders": None, "timings": timings})
+            print(report.details(rows[-1]), end="\n\n", flush=True)
+            results = setup | {"versions": versions, "rows": rows}
+            (arguments.out / "benchmark.json").write_text(json.dumps(results, indent=1))
+    tables = [report.summary(rows), *map(report.details, rows)]
+    (arguments.out / "benchmark.md").write_text("\n\n".join(tables) + "\n", encoding="utf-8")
+    report.plot(rows, device, arguments.out / "benchmark.png")
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,221 @@
+"""The Euclidean rules: the backend, `mlx.optimizers`, PyTorch and optax."""
+
+import functools
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import mlx.core as mx
+import mlx.nn as nn
+import mlx.optimizers
+import numpy as np
+from mlx.utils import tree_map
+
+import mlx_backend
+from benchmarks.graph import kernels_and_bytes
+from benchmarks.timing import Comparison, Contender
+from refopt.arrays import Array, Shape
+from refopt.rule import rule_named
+
+RATE = 1e-2
+ELEMENTWISE = ["AdamW", "Adam", "SGD", "RMSprop", "Adamax", "Lion", "Adagrad", "AdaDelta"]
+# With these settings, every library below computes the same rule.
+SETTINGS: dict[str, dict[str, Any]] = {
+    "SGD": {"momentum": 0.9},
+    "Adam": {"bias_correction": True},
+    "AdamW": {"bias_correction": True},
+    "Muon": {"weight_decay": 0.0},
+}
+
+
+class Job(NamedTuple):
+    """One rule on one tree."""
+
+    rule: str
+    shapes: tuple[Shape, ...]
+    dtype: str
+    clip: float | None
+
+
+@functools.lru_cache(1)
+def _values(shapes: tuple[Shape, ...]) -> tuple[list[Array], list[Array]]:
+    """Parameters and gradients that bfloat16 holds exactly."""
+    rng = np.random.default_rng(0)
+    xs, gs = ([rng.integers(-127, 128, s, np.int8) for s in shapes] for _ in range(2))
+    return [x / np.float32(4096) for x in xs], [g / np.float32(128) for g in gs]
+
+
+def _tree(arrays: list[Array], dtype: str) -> dict[str, Any]:
+    return {"layers": [{"weight": mx.array(a).astype(getattr(mx, dtype))} for a in arrays]}
+
+
+def _on_mlx(
+    job: Job, build: Callable[[nn.Module], Any], compiled: bool, tolerance: float | None
+) -> Contender:
+    xs, gs = _values(job.shapes)
+    model = nn.Module()
+    model.layers = _tree(xs, job.dtype)["layers"]
+    gradients = _tree(gs, job.dtype)
+    update, state = build(model)
+    state = [model.state, state]
+    mx.eval(state, gradients)
+    update = mx.compile(update, inputs=state, outputs=state) if compiled else update
+
+    def step() -> None:
+        update(gradients)
+        mx.eval(state)
+
+    def graph() -> tuple[int, int]:
+        return kernels_and_bytes(lambda: update(gradients), state, gradients)
+
+    def moved() -> Array:
+        return np.array(model.layers[0]["weight"].astype(mx.float32)) - xs[0]
+
+    return Contender(step, moved, tolerance, graph if job.rule in ELEMENTWISE else None)
+
+
+def ours(job: Job, compiled: bool = False, one_stream: bool = False) -> Contender:
+    def build(model: nn.Module) -> Any:
+        settings = SETTINGS.get(job.rule, {}) | {"max_grad_norm": job.clip}
+        optimizer = getattr(mlx_backend, job.rule).like("mlx", RATE, **settings)
+        if one_stream:
+            optimizer.to_device(mx.default_stream(mx.default_device()))
+        optimizer.init(model.trainable_parameters())
+        return lambda gradients: optimizer.update(model, gradients), optimizer.state
+
+    return _on_mlx(job, build, compiled, _tolerance(job))
+
+
+def mlx_own(job: Job, compiled: bool, master: bool = False) -> Contender:
+    """`mlx.optimizers`. With `master`, it updates a float32 copy, as careful users have it do."""
+
+    def build(model: nn.Module) -> Any:
+        optimizer = getattr(mlx.optimizers, job.rule)(RATE, **SETTINGS.get(job.rule, {}))
+        copy = tree_map(lambda x: x.astype(mx.float32), model.parameters()) if master else {}
+        optimizer.init(copy or model.trainable_parameters())
+
+        def update(gradients: Any) -> None:
+            if master:
+                gradients = tree_map(lambda g: g.astype(mx.float32), gradients)
+            if job.clip:
+                gradients, _ = mlx.optimizers.clip_grad_norm(gradients, job.clip)
+            if not master:
+                optimizer.update(model, gradients)
+                return
+            copy.update(optimizer.apply_gradients(gradients, copy))
+            model.update(tree_map(lambda x: x.astype(getattr(mx, job.dtype)), copy))
+
+        return update, [optimizer.state, copy]
+
+    return _on_mlx(
+        job, build, compiled, _tolerance(job) if master or job.dtype == "float32" else None
+    )
+
+
+def _tolerance(job: Job) -> float:
+    # A GPU may multiply matrices with 11 bits, and the last rounding to 16 bits may flip.
+    return 1e-2 if job.rule == "Muon" or job.dtype != "float32" else 1e-3
+
+
+def pytorch(job: Job, variant: str) -> Contender:
+    import torch
+
+    device = torch_device()
+    xs, gs = _values(job.shapes)
+    parameters = [torch.nn.Parameter(torch.tensor(x, device=device)) for x in xs]
+    for parameter, g in zip(parameters, gs, strict=True):
+        parameter.grad = torch.tensor(g, device=device)
+    optimizer = torch.optim.AdamW(parameters, RATE, **{variant: True})
+
+    def step() -> None:
+        optimizer.step()
+        wait_for_torch()
+
+    return Contender(step, lambda: parameters[0].detach().cpu().numpy() - xs[0])
+
+
+def torch_device() -> Any:
+    """PyTorch's name for MLX's default device."""
+    import torch
+
+    return "cpu" if mx.default_device() == mx.cpu else torch.accelerator.current_accelerator()
+
+
+def wait_for_torch() -> None:
+    import torch
+
+    if mx.default_device() != mx.cpu:
+        torch.accelerator.synchronize()
+
+
+def jitted_optax(job: Job) -> Contender:
+    import jax
+    import optax
+
+    xs, gs = _values(job.shapes)
+    parameters, gradients = jax.tree.map(jax.numpy.array, (xs, gs))
+    optimizer = optax.adamw(RATE, weight_decay=1e-2)
+    run = [parameters, optimizer.init(parameters)]
+
+    @functools.partial(jax.jit, donate_argnums=(0, 1))
+    def update(parameters: Any, state: Any, gradients: Any) -> Any:
+        updates, state = optimizer.update(gradients, state, parameters)
+        return optax.apply_updates(parameters, updates), state
+
+    def step() -> None:
+        run[:] = jax.block_until_ready(update(*run, gradients))
+
+    return Contender(step, lambda: np.asarray(run[0][0]) - xs[0])
+
+
+def comparison(workload: str, job: Job, peers: set[str]) -> Comparison:
+    """Everyone who can do this job."""
+    partial, wide = functools.partial, job.dtype == "float32"
+    contenders: dict[str, Callable[[], Contender]] = {
+        "ours": partial(ours, job),
+        "ours, in a compiled step": partial(ours, job, compiled=True),
+        "ours, one stream": partial(ours, job, one_stream=True),
+        "mlx eager": partial(mlx_own, job, compiled=False, master=not wide),
+        "mlx compiled": partial(mlx_own, job, compiled=True, master=not wide),
+    }
+    if mx.default_device() != mx.cpu:
+        del contenders["ours, one stream"]
+    if not wide:
+        contenders["mlx compiled, all 16-bit"] = partial(mlx_own, job, compiled=True)
+    elif job.rule == "AdamW" and not job.clip:
+        if "torch" in peers:
+            contenders |= {f"torch {v}": partial(pytorch, job, v) for v in ("foreach", "fused")}
+        if "optax" in peers:
+            contenders["optax jit"] = partial(jitted_optax, job)
+    name = ", ".join([job.rule, workload, job.dtype, *["clipped"] * bool(job.clip)])
+    return Comparison("rules", name, contenders, _least_bytes(job))
+
+
+def _least_bytes(job: Job) -> int | None:
+    """Each array read once and written once, and the gradient read again for its norm."""
+    if job.rule not in ELEMENTWISE:
+        return None
+    moments = len(rule_named(job.rule)(**SETTINGS.get(job.rule, {})).blank_state((1,)).moments())
+    gradient = (4 if job.dtype == "float32" else 2) * (2 if job.clip else 1)
+    return sum(int(np.prod(shape)) for shape in job.shapes) * (8 + 8 * moments + gradient)
+
+
+def narrow_state(workload: str, shapes: tuple[Shape, ...]) -> Comparison:
+    """bfloat16 AdamW with each way to keep its state."""
+    job = Job("AdamW", shapes, "bfloat16", None)
+
+    def contender(**settings: Any) -> Contender:
+        def build(model: nn.Module) -> Any:
+            optimizer = mlx_backend.AdamW(RATE, **settings)
+            optimizer.init(model.trainable_parameters())
+            return lambda gradients: optimizer.update(model, gradients), optimizer.state
+
+        # Eight levels per octave are 9% apart.
+        return _on_mlx(job, build, False, 0.09)._replace(graph=None)
+
+    contenders = {"ours": functools.partial(contender)} | {
+        f"{kind} state, stochastic": functools.partial(
+            contender, state_dtype=kind, rounding="stochastic"
+        )
+        for kind in ("float32", "bfloat16", "int8")
+    }
+    return Comparison("narrow", f"AdamW, {workload}, bfloat16", {**contenders})
