@@ -6,7 +6,7 @@ from typing import Any, ClassVar
 import mlx.core as mx
 
 import refopt
-from mlx_backend.scalars import Scalar, scalar
+from mlx_backend.scalars import Scalar, literal, scalar
 from mlx_backend.storage import Moments
 
 Coefficients = SimpleNamespace
@@ -44,5 +44,10 @@ def arithmetic_of(rule: refopt.Rule[Any]) -> type[Arithmetic]:
 
 def coefficients_of(rule: refopt.Rule[Any], lr: mx.array, step: mx.array) -> Coefficients:
     """The rule's coefficients for the step with this number, as inputs for its kernel."""
-    named = arithmetic_of(rule).coefficients(rule, scalar(lr), scalar(step.astype(mx.float32)))
+    named = arithmetic_of(rule).coefficients(rule, lr, scalar(step.astype(mx.float32)))
     return Coefficients(**{name: scalar(value) for name, value in named.items()})
+
+
+def after(moment: mx.array, value: mx.array) -> mx.array:
+    """The value, made to depend on a finite moment: only then does one kernel write both."""
+    return value + literal(0, value) * moment

@@ -4,7 +4,7 @@ import mlx.core as mx
 from mlx.utils import tree_map
 
 import refopt
-from mlx_backend.scalars import scalar
+from mlx_backend.scalars import literal, scalar
 from mlx_backend.storage import widened
 from refopt.trees import Tree, flatten
 
@@ -20,16 +20,18 @@ def _folded(a: mx.array) -> mx.array:
     """
     parts = [widened(part) for part in mx.split(a, FOLD, axis=-1)]
 
-    def squares(scale: float | None) -> mx.array:
-        terms = [mx.square(part * scale if scale else part) for part in parts]
+    up, down, one = (literal(value, parts[0]) for value in (1e27, 1e-27, 1))
+
+    def squares(scale: mx.array | None) -> mx.array:
+        terms = [mx.square(part if scale is None else part * scale) for part in parts]
         while len(terms) > 1:
             terms = [first + second for first, second in zip(terms[::2], terms[1::2], strict=True)]
         return terms[0]
 
     plain = squares(None)
-    large, small = plain > 1e36, plain < 1e-30
-    total = mx.where(large, squares(1e-27), mx.where(small, squares(1e27), plain))
-    return mx.sqrt(total) * mx.where(large, 1e27, mx.where(small, 1e-27, 1.0))
+    large, small = plain > literal(1e36, plain), plain < literal(1e-30, plain)
+    total = mx.where(large, squares(down), mx.where(small, squares(up), plain))
+    return mx.sqrt(total) * mx.where(large, up, mx.where(small, down, one))
 
 
 def shortened(a: mx.array) -> list[mx.array]:

@@ -115,8 +115,9 @@ def packs_of(members: Sequence[Member], rule: refopt.Rule[Any], mixable: bool) -
             packs.append(Pack((member,)))
         else:
             by_shape[member.dtype, member.shape].append(member)
-    for (dtype, _), alike in by_shape.items():
-        if mixable and len(alike) < 4:
+    for (dtype, shape), alike in by_shape.items():
+        # Flattening a matrix and restoring it takes as many nodes as its own kernel would.
+        if mixable and len(alike) < 4 and len(shape) < 2:
             by_dtype[dtype] += alike
         else:
             packs += _chunks(alike, budget)

@@ -7,16 +7,19 @@ import math
 
 import mlx.core as mx
 
-from mlx_backend.scalars import scalar
+from mlx_backend.scalars import literal, scalar
 from refopt.arrays import Shape
 from refopt.narrow import BLOCK, FLOAT16_TINY, FLOAT16_UNIT, LEVEL_SHIFT, TOP_LEVEL, stream_of
 
 
+def _shifted(a: mx.array, bits: int) -> mx.array:
+    return a >> literal(bits, a)
+
+
 def _mix(h: mx.array) -> mx.array:
-    # Unsigned constants this large cannot be Python ints, which MLX reads as signed.
-    h = (h ^ (h >> 16)) * mx.array(0x85EBCA6B, mx.uint32)
-    h = (h ^ (h >> 13)) * mx.array(0xC2B2AE35, mx.uint32)
-    return h ^ (h >> 16)
+    h = (h ^ _shifted(h, 16)) * literal(0x85EBCA6B, h)
+    h = (h ^ _shifted(h, 13)) * literal(0xC2B2AE35, h)
+    return h ^ _shifted(h, 16)
 
 
 def random_bits(shape: Shape, step: mx.array, name: str) -> mx.array:
@@ -30,11 +33,13 @@ def round_stochastically(x: mx.array, dtype: mx.Dtype, random: mx.array) -> mx.a
     """One of the two bfloat16 or float16 neighbours of x, so that the mean is x."""
     x = x.astype(mx.float32)
     if dtype == mx.bfloat16:
-        bits = (x.view(mx.uint32) + (random >> 16)) >> 16
+        bits = _shifted(x.view(mx.uint32) + _shifted(random, 16), 16).astype(mx.uint16)
         # A carry out of a NaN whose fraction is all ones would turn it into zero.
-        return mx.where(x == x, bits.astype(mx.uint16), 0x7FC0).view(mx.bfloat16)
-    lift = mx.where(mx.abs(x) < FLOAT16_TINY, mx.where(x < 0, -FLOAT16_TINY, FLOAT16_TINY), 0)
-    rounded = (((x + lift).view(mx.uint32) + (random >> 19)) >> 13 << 13).view(mx.float32)
+        return mx.where(x == x, bits, literal(0x7FC0, bits)).view(mx.bfloat16)
+    tiny = scalar(FLOAT16_TINY)
+    lift = (mx.abs(x) < tiny) * tiny * mx.sign(x)
+    bits = (x + lift).view(mx.uint32) + _shifted(random, 19)
+    rounded = (bits & literal(0xFFFFE000, bits)).view(mx.float32)
     return mx.where(x == x, rounded - lift, x).astype(dtype)
 
 
@@ -43,53 +48,55 @@ def split(master: mx.array, dtype: mx.Dtype) -> tuple[mx.array, mx.array]:
     if dtype == mx.bfloat16:
         residual = master.view(mx.uint32).astype(mx.int16)
         # The cast would take a tie to the even neighbour, so a tie is nudged away from zero.
-        return mx.where(residual == -32768, master * 1.001, master).astype(dtype), residual
+        tie = residual == literal(-32768, residual)
+        return mx.where(tie, master * literal(1.001, master), master).astype(dtype), residual
     x = master.astype(dtype)
     units = mx.round((master - x) / _float16_unit(x))
-    return x, mx.clip(mx.where(units == units, units, 0), -32768, 32767).astype(mx.int16)
+    units = mx.clip(units, literal(-32768, units), literal(32767, units))
+    return x, mx.where(units == units, units, literal(0, units)).astype(mx.int16)
 
 
 def join(x: mx.array, residual: mx.array) -> mx.array:
     """The float32 that `split` took apart, or one that rounds to x if x was edited since."""
-    if x.dtype == mx.bfloat16:
-        # Joining the bits would need a view, and so a kernel of its own. x over its significand
-        # is its spacing, which is half as large just below a power of two.
-        fraction, wide = x.view(mx.int16) & 127, x.astype(mx.float32)
-        significand = (fraction | 128).astype(mx.float32)
-        significand = mx.where((fraction == 0) & (residual < 0), 256.0, significand)
-        return wide + wide / significand * (residual.astype(mx.float32) / 65536)
-    master = x + residual * _float16_unit(x)
-    return mx.where(master.astype(x.dtype) == x, master, x)
+    wide, rest = x.astype(mx.float32), residual.astype(mx.float32)
+    if x.dtype == mx.float16:
+        master = wide + rest * _float16_unit(x)
+        return mx.where(master.astype(x.dtype) == x, master, wide)
+    # Joining the bits would need a view, and so a kernel of its own. x over its significand is
+    # its spacing. Just below a power of two, where the residual borrows, that is half as large.
+    bits, borrow = x.view(mx.int16), _shifted(residual, 15)
+    significand = ((bits + borrow) & literal(127, bits)) + (literal(128, bits) - borrow)
+    return wide + wide / significand.astype(mx.float32) * (rest / literal(65536, rest))
 
 
 def _float16_unit(x: mx.array) -> mx.array:
-    return mx.maximum(mx.abs(x).astype(mx.float32), FLOAT16_TINY) * scalar(FLOAT16_UNIT)
+    return mx.maximum(mx.abs(x).astype(mx.float32), scalar(FLOAT16_TINY)) * scalar(FLOAT16_UNIT)
 
 
 def encode_blocks(
     moment: mx.array, shape: Shape, signed: bool, random: mx.array
 ) -> tuple[mx.array, mx.array]:
     """The codes and tops of `refopt.narrow.Blocks`."""
-    magnitude = moment.astype(mx.float32).view(mx.uint32) & 0x7FFFFFFF
-    level = mx.minimum((magnitude + (random >> 12)) >> LEVEL_SHIFT, TOP_LEVEL).astype(mx.int16)
-    blocks = _as_blocks(level, shape)
-    top = blocks.max(axis=-1, keepdims=True)
+    bits = moment.astype(mx.float32).view(mx.uint32)
+    level = _shifted((bits & literal(0x7FFFFFFF, bits)) + _shifted(random, 12), LEVEL_SHIFT)
+    levels = _as_blocks(mx.minimum(level, literal(TOP_LEVEL, level)).astype(mx.int16), shape)
+    top, zero = levels.max(axis=-1, keepdims=True), literal(0, levels)
+    highest, lowest = (127, 0) if signed else (255, 1)
+    codes = mx.maximum(levels - top + literal(highest, top), literal(lowest, top))
     if signed:
-        codes = mx.maximum(blocks - (top - 127), 0)
-        codes = mx.where(_as_blocks(moment, shape) < 0, -codes, codes)
-    else:
-        codes = mx.maximum(blocks - (top - 255), 1)
-    codes = mx.where(blocks == 0, 0, codes).astype(mx.int8 if signed else mx.uint8)
+        codes = mx.where(_as_blocks(moment, shape) < literal(0, moment), -codes, codes)
+    codes = mx.where(levels == zero, zero, codes).astype(mx.int8 if signed else mx.uint8)
     return _from_blocks(codes, shape), top.squeeze(-1)
 
 
 def decode_blocks(codes: mx.array, top: mx.array, shape: Shape) -> mx.array:
     """The float32 values."""
-    highest = 127 if codes.dtype == mx.int8 else 255
-    blocks = _as_blocks(codes, shape).astype(mx.int32)
-    level = mx.where(blocks == 0, 0, mx.abs(blocks) + top[..., None] - highest)
-    magnitude = _from_blocks(level << LEVEL_SHIFT, shape).view(mx.float32)
-    return mx.where(codes < 0, -magnitude, magnitude) if highest == 127 else magnitude
+    signed, blocks = codes.dtype == mx.int8, _as_blocks(codes, shape).astype(mx.int32)
+    level = mx.abs(blocks) + top[..., None] - literal(127 if signed else 255, blocks)
+    bits = mx.where(blocks == literal(0, blocks), blocks, level << literal(LEVEL_SHIFT, blocks))
+    if signed:
+        bits = bits | (blocks & literal(-(2**31), blocks))
+    return _from_blocks(bits, shape).view(mx.float32)
 
 
 def _as_blocks(a: mx.array, shape: Shape) -> mx.array:

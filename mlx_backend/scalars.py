@@ -2,7 +2,7 @@
 
 `mx.compile` prints a constant into the kernel's source, so each new value would compile a new
 kernel, and it fuses a chain of scalar operations into the kernel that uses it, which then redoes
-them for every element. It does neither across a reshape, and a reshape costs nothing.
+them for every element. It does neither across a view, and a view costs no kernel.
 """
 
 import math
@@ -14,8 +14,20 @@ Scalar = mx.array | float
 
 def scalar(value: Scalar) -> mx.array:
     """A 0-d array that is computed once, on the current stream, and is no part of any kernel."""
-    vector = value.reshape(1) if isinstance(value, mx.array) else mx.array([float(value)])
-    return vector.reshape(())
+    if isinstance(value, mx.array):
+        return mx.contiguous(value)
+    return mx.array([float(value)]).reshape(())
+
+
+def literal(value: float, like: mx.array) -> mx.array:
+    """A fixed number in the dtype of `like`, for a kernel that may run on any CPU stream.
+
+    `mx.compile` merges equal constants even across streams, and a kernel on the second stream
+    then reads its constant as a strided array from the first. So there it becomes an input.
+    """
+    if mx.default_device() == mx.cpu:
+        return mx.array([value], like.dtype).reshape(())
+    return mx.array(value, like.dtype)
 
 
 def bias_correction(beta: float, t: mx.array) -> mx.array:

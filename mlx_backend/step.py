@@ -19,7 +19,7 @@ from mlx_backend.storage import Fields, Moments, widened
 Place = mx.Device | mx.DeviceType | mx.Stream | mx.ThreadLocalStream
 Gradient = mx.array | tuple[mx.array, mx.array]  # dense, or indices and values
 
-WORTH_THREADS = 1 << 16  # elements
+WORTH_THREADS = 1 << 18  # elements
 
 
 @dataclass
@@ -63,19 +63,19 @@ def step(
 
     @functools.cache
     def scalars(cohort: int, stream: int) -> Any:
-        """Each stream gets its own: to share them, the streams would wait for each other."""
         rule, lr_scale, _ = cohorts[cohort]
-        t = scalar((totals["step"] if rule.shared_step else counts[cohort]) + 1)
+        own = scalar if stream == id(streams[0]) else _copied
+        t = own((totals["step"] if rule.shared_step else counts[cohort]) + 1)
         lr = totals["learning_rate"]
-        k = coefficients_of(rule, lr if lr_scale == 1 else lr * scalar(lr_scale), t)
-        factor = limits.max_grad_norm and scalar(clipping.factor(limits, totals["grad_norm"]))
-        return t, k, factor, accepted if accepted is None else scalar(accepted)
+        lr = own(lr if lr_scale == 1 else lr * scalar(lr_scale))
+        k = coefficients_of(rule, lr, t)
+        factor = limits.max_grad_norm and own(clipping.factor(limits, totals["grad_norm"]))
+        return t, k, factor, accepted if accepted is None else own(accepted)
 
     for work in busy:
         with mx.stream(work.stream):
-            _advance(
-                work, cohorts[work.cohort].rule, limits, *scalars(work.cohort, id(work.stream))
-            )
+            own = scalars(work.cohort, id(work.stream))
+            _advance(work, cohorts[work.cohort].rule, limits, *own)
         if work.rows:
             totals["skipped_rows"] = totals["skipped_rows"] + work.rows.outside.astype(mx.uint64)
     taken = 1 if accepted is None else accepted
@@ -150,11 +150,15 @@ def _advance(
 
 def _deal(packs: list[Pack], place: Place) -> list[Any]:
     """A stream for each pack. A CPU stream is one thread, so there the packs take turns."""
-    if isinstance(place, mx.Device | mx.DeviceType) and place == mx.cpu:
-        dense = sum(pack.size for pack in packs if not pack.members[0].sparse)
-        if len(packs) > 1 and dense >= WORTH_THREADS:
-            return [_cpu_streams()[i % len(_cpu_streams())] for i in range(len(packs))]
+    on_cpu = isinstance(place, mx.Device | mx.DeviceType) and place == mx.cpu
+    if on_cpu and sum(pack.size for pack in packs if not pack.members[0].sparse) >= WORTH_THREADS:
+        return [_cpu_streams()[i % len(_cpu_streams())] for i in range(len(packs))]
     return [place] * len(packs)
+
+
+def _copied(value: mx.array) -> mx.array:
+    """A scalar for one stream. Streams that shared one would wait for each other."""
+    return (value * mx.array([1], value.dtype)).reshape(())
 
 
 @functools.cache

@@ -3,7 +3,7 @@
 import mlx.core as mx
 
 import refopt
-from mlx_backend.arithmetic import Coefficients
+from mlx_backend.arithmetic import Coefficients, after
 from mlx_backend.optimizer import RuleOptimizer
 from mlx_backend.rules.weight_decay import decay_coefficients, with_l2
 from mlx_backend.scalars import Scalar, average
@@ -28,5 +28,5 @@ class AdaDelta(RuleOptimizer):
         g, u = with_l2(k, x, g), state["acc_delta"]
         v = state.put("square_avg", k.rho * state["square_avg"] + k.rho_rest * g * g)
         d = g * mx.sqrt((u + k.eps) / (v + k.eps))
-        state.put("acc_delta", k.rho * u + k.rho_rest * d * d)
-        return k.keep * x - k.rate * d
+        u = state.put("acc_delta", k.rho * u + k.rho_rest * d * d)
+        return after(u, k.keep * x - k.rate * d)

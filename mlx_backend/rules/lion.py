@@ -3,10 +3,10 @@
 import mlx.core as mx
 
 import refopt
-from mlx_backend.arithmetic import Coefficients
+from mlx_backend.arithmetic import Coefficients, after
 from mlx_backend.optimizer import RuleOptimizer
 from mlx_backend.rules.weight_decay import decay_coefficients
-from mlx_backend.scalars import Scalar, average
+from mlx_backend.scalars import Scalar, average, literal
 from mlx_backend.storage import Moments
 
 
@@ -25,6 +25,9 @@ class Lion(RuleOptimizer):
     def advance(
         rule: refopt.Lion, k: Coefficients, x: mx.array, g: mx.array, state: Moments
     ) -> mx.array:
-        m = state["exp_avg"]
-        state.put("exp_avg", k.beta2 * m + k.beta2_rest * g)
-        return k.keep * x - k.rate * mx.sign(k.beta1 * m + k.beta1_rest * g)
+        old, zero = state["exp_avg"], literal(0, x)
+        m = state.put("exp_avg", k.beta2 * old + k.beta2_rest * g)
+        c = after(m, k.beta1 * old + k.beta1_rest * g)
+        # Unlike `mx.sign`, this has no branch for a CPU to mispredict.
+        sign = (c > zero).astype(x.dtype) - (c < zero).astype(x.dtype)
+        return k.keep * x - k.rate * sign

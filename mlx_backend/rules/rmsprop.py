@@ -6,7 +6,7 @@ import refopt
 from mlx_backend.arithmetic import Coefficients
 from mlx_backend.optimizer import RuleOptimizer
 from mlx_backend.rules.weight_decay import decay_coefficients, with_l2
-from mlx_backend.scalars import Scalar, average
+from mlx_backend.scalars import Scalar, average, literal
 from mlx_backend.storage import Moments
 
 
@@ -35,7 +35,7 @@ class RMSprop(RuleOptimizer):
         w = state.put("square_avg", k.alpha * state["square_avg"] + k.alpha_rest * g * g)
         if rule.centered:
             a = state.put("grad_avg", k.alpha * state["grad_avg"] + k.alpha_rest * g)
-            w = mx.maximum(w - a * a, 0)
+            w = mx.maximum(w - a * a, literal(0, w))
         divisor = mx.sqrt(w + k.eps) if rule.eps_inside_root else mx.sqrt(w) + k.eps
         if not rule.momentum:
             return k.keep * x - k.rate * g / divisor
