@@ -18,8 +18,6 @@ __all__ = [
     "transform",
 ]
 
-Parts = tuple[mx.array, mx.array]
-
 
 def exact_twiddles(n: int) -> mx.array:
     """The twiddles of the true FFT, as a flat buffer of (re, im) pairs."""
@@ -30,8 +28,7 @@ def exact_twiddles(n: int) -> mx.array:
 
 def transform(twiddles: mx.array, signal: mx.array) -> mx.array:
     """The network along the last axis. With exact twiddles it is `mx.fft.fft`."""
-    re, im = _network(twiddles, _parts(signal))
-    return (re + 1j * im).T.reshape(signal.shape)
+    return _network(twiddles, _columns(signal)).T.reshape(signal.shape)
 
 
 def inverse(twiddles: mx.array, spectrum: mx.array) -> mx.array:
@@ -43,18 +40,17 @@ def loss(
     encoder: mx.array, decoder: mx.array, signal: mx.array, spectrum_weight: float = 1.0
 ) -> mx.array:
     """The error of the round trip, plus that of the spectrum. See `refopt.butterfly.loss`."""
-    x, target, n = _parts(signal), _parts(mx.fft.fft(signal)), signal.shape[-1]
-    re, im = _network(encoder, x)
-    back_re, back_im = _network(decoder, (re, -im))
-    round_trip = mx.square(back_re - n * x[0]) + mx.square(back_im + n * x[1])
-    spectral = mx.square(re - target[0]) + mx.square(im - target[1])
+    x = _columns(signal)
+    spectrum = _network(encoder, x)
+    round_trip = _squared(_network(decoder, mx.conj(spectrum)) - len(x) * mx.conj(x))
+    spectral = _squared(spectrum - _columns(mx.fft.fft(signal)))
     return (round_trip + spectrum_weight * spectral).sum() / (2 * signal.size)
 
 
 @mx.compile
 def loss_gradient(
     encoder: mx.array, decoder: mx.array, signal: mx.array, spectrum_weight: float = 1.0
-) -> Parts:
+) -> tuple[mx.array, mx.array]:
     """The gradients of `loss` for the encoder and the decoder."""
     return mx.grad(loss, argnums=(0, 1))(encoder, decoder, signal, spectrum_weight)
 
@@ -66,24 +62,21 @@ def gauss_newton_step(
     return Twiddle(lr, "gauss_newton", damping=damping).apply_gradients(gradient, twiddles)
 
 
-def _parts(signal: mx.array) -> Parts:
-    """Real and imaginary parts as [n, batch], so that every stage works on long rows."""
-    columns = signal.reshape(-1, signal.shape[-1]).T
-    return mx.real(columns).astype(mx.float32), mx.imag(columns).astype(mx.float32)
+def _columns(signal: mx.array) -> mx.array:
+    """Complex, as [n, batch], so that every stage works on long rows."""
+    return signal.reshape(-1, signal.shape[-1]).T.astype(mx.complex64)
 
 
-def _network(twiddles: mx.array, z: Parts) -> Parts:
-    n, batch = z[0].shape
-    stages = stage_count(n, twiddles.size)
-    order = mx.array(bit_reversal(n))
-    re, im = z[0][order], z[1][order]
-    w_re, w_im = (mx.split(w, stages) for w in mx.split(twiddles.reshape(stages, -1, 2), 2, -1))
-    for stage in range(stages):
-        (p_re, q_re), (p_im, q_im) = (
-            mx.split(a.reshape(-1, 2, 2**stage, batch), 2, 1) for a in (re, im)
-        )
-        c, s = (w[stage].reshape(-1, 1, 2**stage, 1) for w in (w_re, w_im))
-        t_re, t_im = c * q_re - s * q_im, c * q_im + s * q_re
-        re = mx.concatenate([p_re + t_re, p_re - t_re], axis=1)
-        im = mx.concatenate([p_im + t_im, p_im - t_im], axis=1)
-    return re.reshape(n, batch), im.reshape(n, batch)
+def _squared(z: mx.array) -> mx.array:
+    return mx.square(mx.real(z)) + mx.square(mx.imag(z))
+
+
+def _network(twiddles: mx.array, z: mx.array) -> mx.array:
+    n, batch = z.shape
+    pairs = twiddles.reshape(stage_count(n, twiddles.size), -1, 2)
+    w, z = pairs[..., 0] + 1j * pairs[..., 1], z[mx.array(bit_reversal(n))]
+    for stage in range(len(w)):
+        p, q = mx.split(z.reshape(-1, 2, 2**stage, batch), 2, axis=1)
+        turned = w[stage].reshape(-1, 1, 2**stage, 1) * q
+        z = mx.concatenate([p + turned, p - turned], axis=1)
+    return z.reshape(n, batch)

@@ -12,16 +12,18 @@ from refopt.trees import Tree
 
 
 class Rows(NamedTuple):
-    """A RowGradient in which every index is in range and has the whole sum for its row.
+    """A RowGradient whose indices rise and are in range, each with the whole sum for its row.
 
-    A repeated row is therefore computed more than once, with the same result each time.
+    The places that repeated indices leave free repeat the last row, which is then computed more
+    than once, with the same result each time.
     """
 
     indices: mx.array
     values: mx.array
     rank: mx.array  # each index's place among the distinct ones
-    counted: mx.array  # `values`, with zeros in place of repeats
+    counted: mx.array  # `values`, with zeros in place of the repeats
     outside: mx.array  # how many of the given indices were out of range
+    usable: mx.array  # whether any was in range
 
 
 def summed(indices: mx.array, values: mx.array, length: int) -> Rows:
@@ -36,8 +38,11 @@ def summed(indices: mx.array, values: mx.array, length: int) -> Rows:
     indices = indices[order]
     starts_run = mx.concatenate([mx.array([False]), indices[1:] != indices[:-1]])
     run = mx.cumsum(starts_run.astype(mx.int32))
-    totals = mx.zeros_like(values).at[run].add(values[order])
-    return Rows(indices, totals[run], run, totals, (~valid).sum())
+    places = min(len(indices), length)
+    totals = mx.zeros((places, *values.shape[1:]), values.dtype).at[run].add(values[order])
+    rank = mx.minimum(mx.arange(places), run[-1])
+    distinct = mx.zeros(places, mx.int32).at[run].maximum(indices)
+    return Rows(distinct[rank], totals[rank], rank, totals, (~valid).sum(), valid.any())
 
 
 @mx.compile

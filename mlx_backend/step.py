@@ -139,8 +139,7 @@ def _advance(
     if limit := limits.max_grad_value:
         g = mx.clip(g, scalar(-limit), scalar(limit))
     if work.rows:
-        some_valid = work.rows.outside < len(g)
-        accepted = scalar(some_valid if accepted is None else accepted & some_valid)
+        accepted = scalar(work.rows.usable if accepted is None else accepted & work.rows.usable)
     state = Moments(rule, shape, work.fields, t, accepted, work.rows.rank if work.rows else None)
     master = state.master(work.x)
     new = arithmetic_of(rule).advance(rule, k, master, g.astype(master.dtype), state)

@@ -82,6 +82,12 @@ MISTAKES = [
     *mistakes_in(
         PoincareBall.project,
         (
+            "ball-margin-ignored",
+            "Points may come as near the rim as they like.",
+            "self.margin",
+            "1e-12",
+        ),
+        (
             "ball-wide-margin",
             "Points are kept 4e-3 from the rim, whatever the margin.",
             "self.margin",

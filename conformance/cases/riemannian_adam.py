@@ -127,5 +127,19 @@ def cases() -> list[Case]:
         ball.case(
             "poincare-ball/near-rim", "ball-textbook-transport", x=rim, steps=2, rate=1, eps=2**-20
         ),
+        ball.case(
+            "poincare-ball/at-margin",
+            "ball-margin-ignored",
+            steps=4,
+            rate=2,
+            manifold=refopt.PoincareBall(margin=1 / 2),
+        ),
+        ball.case(
+            "lorentz/at-max-radius",
+            "lorentz-unbounded",
+            steps=4,
+            rate=1,
+            manifold=refopt.Lorentz(max_radius=1.0),
+        ),
         stiefel.case("stiefel/stabilize", "radam-stabilize-doubles-rotation", steps=4, stabilize=2),
     ]

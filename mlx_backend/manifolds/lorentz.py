@@ -6,7 +6,7 @@ import mlx.core as mx
 
 import refopt
 from mlx_backend.manifolds.manifold import Manifold
-from mlx_backend.manifolds.vectors import dot, norm, ratio, root
+from mlx_backend.manifolds.vectors import dot, norm, per_point, ratio, root
 from mlx_backend.scalars import scalar
 from refopt.arrays import Shape
 
@@ -18,14 +18,18 @@ class Lorentz(Manifold):
 
     @property
     def _k(self) -> mx.array:
-        return scalar(self.spec.k)
+        return scalar(mx.array(self.spec.k))
 
     def _time(self, s: mx.array) -> mx.array:
         return mx.sqrt(self._k + dot(s, s))
 
-    def _point(self, s: mx.array) -> mx.array:
+    def _shrink(self, length: mx.array) -> mx.array:
+        """What takes a spatial part of this length to within `max_radius`."""
         limit = scalar(math.sqrt(self.spec.k) * math.sinh(self.spec.max_radius))
-        s = s * (limit / mx.maximum(norm(s), limit))
+        return limit / mx.maximum(length, limit)
+
+    def _point(self, s: mx.array) -> mx.array:
+        s = s * self._shrink(norm(s))
         return mx.concatenate([self._time(s), s], axis=-1)
 
     def _tangent(self, s: mx.array, u: mx.array) -> mx.array:
@@ -75,11 +79,52 @@ class Lorentz(Manifold):
         share = self._inner(s, self._toward(s, t), v) / (2 * self._k + self._chord(s, t) / 2)
         return self._tangent(t, v + share * (s + t))
 
+    def _geodesic(self, length: mx.array) -> tuple[mx.array, mx.array]:
+        """exp(x, u) is the first times x plus the second times u, if u has this length."""
+        length = length * scalar(1 / math.sqrt(self.spec.k))
+        angle = mx.minimum(length, scalar(2 * self.spec.max_radius))
+        return mx.cosh(angle), ratio(mx.sinh(angle), length, 1)
+
     def exp(self, x: mx.array, u: mx.array) -> mx.array:
         s, u = x[..., 1:], u[..., 1:]
-        length = root(self._inner(s, u, u) / self._k)
-        angle = mx.minimum(length, scalar(2 * self.spec.max_radius))
-        return self._point(s * mx.cosh(angle) + u * ratio(mx.sinh(angle), length, 1))
+        of_s, of_u = self._geodesic(root(self._inner(s, u, u)))
+        return self._point(of_s * s + of_u * u)
+
+    def gradient_and_square(self, x: mx.array, g: mx.array) -> tuple[mx.array, mx.array]:
+        """The first coordinate of this gradient is wrong. No map reads it."""
+        s, k = x[..., 1:], self._k
+        radius, along, across = _split(s, g[..., 1:])
+        time = self._time(s)
+        share = (radius * along + time * g[..., :1]) / k
+        radial = along * time + radius * g[..., :1]
+        return g + per_point(share) * x, across + radial * radial / k
+
+    def move(self, x: mx.array, v: mx.array, scale: mx.array) -> tuple[mx.array, mx.array]:
+        """All of it happens in the plane of x and v, so it is worked out on numbers per point."""
+        k, x0 = self._k, self._time(x[..., 1:])
+        radius, along, across = _split(x[..., 1:], v[..., 1:])
+        a, b = self._geodesic(mx.abs(scale) * mx.sqrt(across + k * mx.square(along / x0)))
+        b = b * scale
+        ahead, aside = a * radius + b * along, b * b * across
+        reach = mx.sqrt(ahead * ahead + aside)
+        shrink = self._shrink(reach)
+        a, b, ahead, reach, aside = (
+            a * shrink,
+            b * shrink,
+            ahead * shrink,
+            reach * shrink,
+            aside * shrink * shrink,
+        )
+        y0 = mx.sqrt(k + reach * reach)
+        # reach − ahead, and the sinh of the change of radius, both without cancellation.
+        lag = mx.where(ahead > 0, aside / (reach + mx.abs(ahead)), reach - ahead)
+        sinh = ratio((reach - radius) * (reach + radius), reach * x0 + radius * y0, 0)
+        product = b * across + along * (k * sinh / x0 - lag)
+        share = product / (k + k * mx.sqrt(1 + sinh * sinh) + radius * lag)
+        v0 = (ahead * (along + share * radius) + b * across + share * reach * reach) / y0
+        first = mx.arange(x.shape[-1]) == 0
+        a, b, y0, v0, of_v, of_x = map(per_point, (a, b, y0, v0, 1 + share * b, share * (1 + a)))
+        return mx.where(first, y0, a * x + b * v), mx.where(first, v0, of_v * v + of_x * x)
 
     def log(self, x: mx.array, y: mx.array) -> mx.array:
         s, t = x[..., 1:], y[..., 1:]
@@ -104,3 +149,11 @@ class Lorentz(Manifold):
     def stabilize(self, x: mx.array, v: mx.array) -> tuple[mx.array, mx.array]:
         x = self.project(x)
         return x, self._tangent(x[..., 1:], v[..., 1:])
+
+
+def _split(s: mx.array, u: mx.array) -> tuple[mx.array, mx.array, mx.array]:
+    """‖s‖, the length of u along s, and the squared length of the rest of u."""
+    square, product = dot(s, s), dot(s, u)
+    rest = u - per_point(ratio(product, square, 0)) * s
+    radius = mx.sqrt(square)
+    return radius, ratio(product, radius, 0), mx.square(rest).sum(-1, keepdims=True)

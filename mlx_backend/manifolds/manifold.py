@@ -5,6 +5,7 @@ from typing import Any, ClassVar, Self
 import mlx.core as mx
 
 import refopt
+from mlx_backend.manifolds.vectors import per_point
 from refopt.arrays import Shape
 
 
@@ -86,13 +87,13 @@ class Manifold:
         return x, self.project_tangent(x, v)
 
     def gradient_and_square(self, x: mx.array, g: mx.array) -> tuple[mx.array, mx.array]:
-        """The Riemannian gradient r, and inner(x, r, r)."""
+        """The Riemannian gradient r as `move` and `transport` need it, and inner(x, r, r)."""
         r = self.riemannian_gradient(x, g)
         return r, self.inner(x, r, r)
 
     def move(self, x: mx.array, v: mx.array, scale: mx.array) -> tuple[mx.array, mx.array]:
         """The retraction of scale · v, with one scale per point, and v carried there."""
-        y = self.retract(x, scale * v)
+        y = self.retract(x, per_point(scale) * v)
         return y, self.transport(x, y, v)
 
 

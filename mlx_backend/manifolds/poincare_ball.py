@@ -6,7 +6,7 @@ import mlx.core as mx
 
 import refopt
 from mlx_backend.manifolds.manifold import Manifold
-from mlx_backend.manifolds.vectors import dot, norm, ratio, root
+from mlx_backend.manifolds.vectors import dot, norm, per_point, ratio, root
 from mlx_backend.scalars import scalar
 from refopt.arrays import Shape
 
@@ -18,7 +18,7 @@ class PoincareBall(Manifold):
 
     def _dot(self, a: mx.array, b: mx.array) -> mx.array:
         """c⟨a, b⟩: the product in the ball of radius 1."""
-        return scalar(self.spec.c) * dot(a, b)
+        return scalar(mx.array(self.spec.c)) * dot(a, b)
 
     def _gap(self, x: mx.array) -> mx.array:
         return _gap_of(self._dot(x, x))
@@ -30,13 +30,13 @@ class PoincareBall(Manifold):
         return mx.where(square > limit, scalar(radius) * mx.rsqrt(mx.maximum(square, limit)), 1)
 
     def project(self, x: mx.array) -> mx.array:
-        return x * self._shrink(self._dot(x, x))
+        return x * per_point(self._shrink(self._dot(x, x)))
 
     def project_tangent(self, x: mx.array, u: mx.array) -> mx.array:
         return u
 
     def riemannian_gradient(self, x: mx.array, g: mx.array) -> mx.array:
-        return g * mx.square(self._gap(x) / 2)
+        return g * per_point(mx.square(self._gap(x) / 2))
 
     def inner(self, x: mx.array, u: mx.array, v: mx.array) -> mx.array:
         return dot(u, v) * mx.square(2 / self._gap(x))
@@ -46,9 +46,23 @@ class PoincareBall(Manifold):
 
     def transport(self, x: mx.array, y: mx.array, v: mx.array) -> mx.array:
         e = y - x
-        products = (self._dot(a, b) for a, b in ((x, x), (x, e), (e, e), (x, v), (e, v)))
-        of_x, of_e = _gyration(*products)
+        xx, xe, ee, xv, ev = (self._dot(*pair) for pair in ((x, x), (x, e), (e, e), (x, v), (e, v)))
+        p = _gap_of(xx) - xe
+        twice = 2 / (p * p + (xx * ee - xe * xe))
+        of_x, of_e = twice * ((p + xe) * ev - ee * xv), twice * ((xe - p) * xv - xx * ev)
         return (v + of_x * x + of_e * e) * (self._gap(y) / self._gap(x))
+
+    def move(self, x: mx.array, v: mx.array, scale: mx.array) -> tuple[mx.array, mx.array]:
+        """All of it happens in the plane of x and v, so three products per point are enough."""
+        xx, xv, vv = self._dot(x, x), self._dot(x, v), self._dot(v, v)
+        yy = xx + scale * (2 * xv + scale * vv)
+        shrink = self._shrink(yy)
+        b = shrink * scale
+        p = _gap_of(xx) - ((shrink - 1) * xx + b * xv)
+        qq = b * b * mx.maximum(xx * vv - xv * xv, 0)
+        gain = _gap_of(shrink * shrink * yy) / _gap_of(xx) / (p * p + qq)
+        of_v, of_x = gain * (p * (p - 2 * b * xv) - qq), gain * (2 * p * b * vv)
+        return per_point(shrink) * x + per_point(b) * v, per_point(of_v) * v + per_point(of_x) * x
 
     def _add(self, x: mx.array, y: mx.array) -> mx.array:
         spread = self._dot(x + y, x + y)
@@ -76,12 +90,3 @@ class PoincareBall(Manifold):
 
 def _gap_of(square: mx.array) -> mx.array:
     return mx.maximum(1 - square, 1e-15)
-
-
-def _gyration(
-    xx: mx.array, xe: mx.array, ee: mx.array, xv: mx.array, ev: mx.array
-) -> tuple[mx.array, mx.array]:
-    """The multiples of x and of the step e that gyr[x + e, −x] adds to v, from their products."""
-    p = _gap_of(xx) - xe
-    twice = 2 / (p * p + (xx * ee - xe * xe))
-    return twice * ((p + xe) * ev - ee * xv), twice * ((xe - p) * xv - xx * ev)

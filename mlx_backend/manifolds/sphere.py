@@ -4,7 +4,7 @@ import mlx.core as mx
 
 import refopt
 from mlx_backend.manifolds.manifold import Manifold
-from mlx_backend.manifolds.vectors import dot, norm, ratio
+from mlx_backend.manifolds.vectors import dot, norm, per_point, ratio
 
 
 class Sphere(Manifold):
@@ -13,7 +13,7 @@ class Sphere(Manifold):
     SPEC = refopt.Sphere
 
     def project(self, x: mx.array) -> mx.array:
-        return x / mx.sqrt(dot(x, x))
+        return x / per_point(mx.sqrt(dot(x, x)))
 
     def project_tangent(self, x: mx.array, u: mx.array) -> mx.array:
         return u - dot(x, u) * x

@@ -8,6 +8,11 @@ def dot(a: mx.array, b: mx.array) -> mx.array:
     return (a * b).sum(-1, keepdims=True)
 
 
+def per_point(coefficient: mx.array) -> mx.array:
+    """A number for each point, computed once and not again for each coordinate that it scales."""
+    return mx.contiguous(coefficient)
+
+
 def root(square: mx.array) -> mx.array:
     """The square root, with gradient 0 at 0."""
     return mx.where(square == 0, 0, mx.sqrt(mx.where(square == 0, 1, square)))

@@ -70,5 +70,9 @@ class Adafactor(RuleOptimizer):
 
 
 def _mean(a: mx.array, axes: tuple[int, ...]) -> mx.array:
+    count = math.prod(a.shape[axis] for axis in axes)
+    # Rows first, since one running sum over millions of elements loses digits on a CPU.
+    if len(axes) > 1:
+        a = a.sum(-1, keepdims=True)
     # `mx.mean` would print 1 / count into the next kernel, and so compile one for each shape.
-    return a.sum(axes, keepdims=True) * scalar(1 / math.prod(a.shape[axis] for axis in axes))
+    return a.sum(axes, keepdims=True) * scalar(1 / count)

@@ -46,7 +46,7 @@ class Muon(RuleOptimizer):
             return k.keep * x - k.rate * d
         rows, columns = state.shape[0], math.prod(state.shape[1:])
         o = d.reshape(-1, rows, columns)
-        size = mx.sqrt(mx.square(o).sum((1, 2), keepdims=True))
+        size = mx.sqrt(mx.square(o).sum(2, keepdims=True).sum(1, keepdims=True))
         o = o / (mx.maximum(size, k.eps) if rule.eps_as_floor else size + k.eps)
         o = _newton_schulz(o, rule.ns_steps).reshape(x.shape)
         aspect = {"rows": rows / columns, "columns": columns / rows, "adamw": 0}[rule.scale]

@@ -32,5 +32,5 @@ class RiemannianAdagrad(RuleOptimizer):
     ) -> mx.array:
         r, square = tangent_gradient(rule, k, x, g)
         s = state.put("sum", state["sum"] + square)
-        y = counterpart(rule.manifold).retract(x, r * (k.rate / (mx.sqrt(s) + k.eps)))
+        y, _ = counterpart(rule.manifold).move(x, r, k.rate / (mx.sqrt(s) + k.eps))
         return stabilized_point(rule, state, y)

@@ -28,10 +28,10 @@ class RiemannianSGD(RuleOptimizer):
         manifold = counterpart(rule.manifold)
         r, _ = tangent_gradient(rule, k, x, g)
         if not rule.momentum:
-            return stabilized_point(rule, state, manifold.retract(x, k.rate * r))
+            return stabilized_point(rule, state, manifold.move(x, r, k.rate)[0])
         b = k.momentum * state["velocity"] + k.gain * r
         if rule.nesterov:
-            y = manifold.retract(x, k.rate * (r + k.momentum * b))
+            y, _ = manifold.move(x, r + k.momentum * b, k.rate)
             b = manifold.transport(x, y, b)
         else:
             y, b = manifold.move(x, b, k.rate)

@@ -1,0 +1,1 @@
+"""Programs that use refopt. Run each from the repository root: `python -m examples.NAME`."""
