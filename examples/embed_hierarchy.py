@@ -34,10 +34,10 @@ def train(hierarchy: hierarchies.Hierarchy, options: argparse.Namespace) -> Arra
     optimizer = optim.RiemannianAdam(options.rate, manifold=BALL)
     gradients = optim.value_and_row_grad(model, "points", mx.compile(loss))
     known = pairs[:, 0].astype(np.int64) * nodes + pairs[:, 1]
-    degree = np.bincount(pairs.ravel(), minlength=nodes) ** 0.75
+    degree = np.bincount(pairs[:, 1], minlength=nodes) ** 0.75
     popular = rng.choice(nodes, 100 * nodes, p=degree / degree.sum())
     for epoch in track(range(options.epochs), "Training"):
-        # A slow start against well-connected strangers lays out the angles first.
+        # A slow start against strangers with many descendants lays out the angles first.
         burn_in = epoch < options.epochs / 20
         optimizer.learning_rate = options.rate * (0.1 if burn_in else 1 - epoch / options.epochs)
         for batch in np.array_split(rng.permutation(pairs), -(-len(pairs) // options.batch)):
@@ -119,10 +119,10 @@ def main() -> None:
     parser.add_argument("--root", help="embed only this node and its descendants")
     for name, default in {
         "dim": 5,
-        "epochs": 300,
+        "epochs": 400,
         "batch": 256,
-        "negatives": 50,
-        "rate": 0.05,
+        "negatives": 20,
+        "rate": 0.03,
         "seed": 0,
     }.items():
         parser.add_argument(

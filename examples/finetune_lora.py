@@ -27,7 +27,7 @@ FACTS = {
 
 
 class Checkpointer:
-    """mlx-lm saves no optimizer state, so its callback does: the adapters and the state together."""
+    """mlx-lm saves no optimizer state. This callback saves it together with the adapters."""
 
     def __init__(self, optimizer: Any, model: Any, path: Path) -> None:
         self.optimizer, self.model, self.path = optimizer, model, path
@@ -104,7 +104,8 @@ def main() -> None:
         training_callback=checkpointer,
     )
     print(
-        f"loss {checkpointer.losses[0]:.4f} to {checkpointer.losses[-1]:.4f}; the step was compiled {traces} times"
+        f"loss {checkpointer.losses[0]:.4f} to {checkpointer.losses[-1]:.4f}; "
+        f"the step was compiled {traces} times"
     )
 
 

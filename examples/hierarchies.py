@@ -70,7 +70,7 @@ def _count_of_pairs(rows: list[tuple[int, list[str]]]) -> int:
 
 
 def read_wordnet(path: Path) -> Edges:
-    """Each noun synset with its hypernyms and instance hypernyms. A name is a word and an offset."""
+    """Each noun synset with its hypernyms and instance hypernyms. Names are word.offset."""
     names, links = {}, []
     for line in path.read_text(encoding="utf-8").splitlines():
         if line[:1].isdigit():

@@ -8,7 +8,7 @@ import mlx.core as mx
 import mlx_backend as optim
 from mlx_backend import butterfly
 
-# Plain SGD needs a rate that shrinks with the loss's scale, which grows as n².
+# SGD's rate is divided by n below, since its steps grow with the loss and the others' do not.
 RATES = {"sgd": 0.5, "adam": 0.03, "diag_precond": 0.002}
 
 
@@ -27,7 +27,7 @@ def learn(method: str, n: int, steps: int, seed: int = 0) -> tuple[list[float], 
         perturbed(n, 0.1),
         mx.random.uniform(-1, 1, (32, n)),
     )
-    optimizer = optim.TwiddleOptState(method, encoder.size, decoder.size)
+    optimizer = optim.TwiddleOptState(method, encoder.size, decoder.size, beta1=0.98, beta2=0.99)
     rate = butterfly.rate_for_size(RATES[method] / (n if method == "sgd" else 1), n)
     losses = [butterfly.loss(encoder, decoder, held_out).item()]
     for step in range(steps):
@@ -44,14 +44,15 @@ def main() -> None:
     parser.add_argument(
         "--size", type=int, default=16, choices=[2**i for i in range(2, 13)], metavar="N"
     )
-    parser.add_argument("--steps", type=int, default=1000)
+    parser.add_argument("--steps", type=int, default=2000)
     parser.add_argument("--plot", type=Path, metavar="FILE")
     options = parser.parse_args()
     curves = {}
     for method in RATES:
         curves[method], drift = learn(method, options.size, options.steps)
         print(
-            f"{method:13} loss {curves[method][0]:.3g} to {curves[method][-1]:.3g}, ||w| − 1| ≤ {drift:.1e}"
+            f"{method:13} loss {curves[method][0]:.3g} to {curves[method][-1]:.3g}, "
+            f"||w| − 1| ≤ {drift:.1e}"
         )
     if options.plot:
         from matplotlib.figure import Figure

@@ -36,7 +36,8 @@ def main() -> None:
     for i, (ours, theirs) in enumerate(zip(found.T, exact.T, strict=True), 1):
         gap = min(np.linalg.norm(ours - theirs), np.linalg.norm(ours + theirs))
         print(
-            f"component {i}: variance {np.var(data @ ours):.5f}, by SVD {np.var(data @ theirs):.5f}, distance {gap:.1e}"
+            f"component {i}: variance {np.var(data @ ours):.5f}, "
+            f"by SVD {np.var(data @ theirs):.5f}, distance {gap:.1e}"
         )
     print(f"largest entry of XᵀX − I: {abs(found.T @ found - np.eye(components)).max():.1e}")
 

@@ -6,6 +6,7 @@ same, so every change that the graph should see gives `state["layout"]` a length
 """
 
 import json
+import zlib
 from collections import defaultdict
 from collections.abc import Hashable, Iterable, Iterator
 from contextlib import contextmanager
@@ -78,7 +79,7 @@ class Ledger:
 
     def invalidate(self) -> None:
         """Make every compiled step that reads this state trace again."""
-        text = json.dumps([cohort.packs for cohort in self.cohorts], separators=(",", ":")).encode()
+        text = zlib.compress(json.dumps([cohort.packs for cohort in self.cohorts]).encode(), 1)
         length = len(text)
         while length in self._lengths:
             length += 1
@@ -125,7 +126,7 @@ def read_entries(state: dict[str, Any], settings: refopt.Optimizer) -> list[Entr
             found, needed = ({k: a.shape for k, a in f.items()} for f in (fields, blank))
             if found != needed:
                 raise ValueError(f"parameter {path!r} has {found}, but needs {needed}")
-    except (LookupError, TypeError, ValueError) as error:
+    except (LookupError, TypeError, ValueError, zlib.error) as error:
         raise refopt.RecordError(f"the state does not fit this optimizer: {error}") from None
     return entries
 
@@ -133,7 +134,7 @@ def read_entries(state: dict[str, Any], settings: refopt.Optimizer) -> list[Entr
 def _read_layout(text: mx.array) -> list[list[Pack]]:
     return [
         [Pack(tuple(Member(m[0], tuple(m[1]), *m[2:]) for m in members)) for (members,) in packs]
-        for packs in json.loads(np.asarray(text).tobytes())
+        for packs in json.loads(zlib.decompressobj().decompress(np.asarray(text).tobytes()))
     ]
 
 
