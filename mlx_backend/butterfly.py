@@ -74,7 +74,9 @@ def _squared(z: mx.array) -> mx.array:
 def _network(twiddles: mx.array, z: mx.array) -> mx.array:
     n, batch = z.shape
     pairs = twiddles.reshape(stage_count(n, twiddles.size), -1, 2)
-    w, z = pairs[..., 0] + 1j * pairs[..., 1], z[mx.array(bit_reversal(n))]
+    w, order = pairs[..., 0] + 1j * pairs[..., 1], mx.array(bit_reversal(n))
+    # The gradient of a gather is a scatter, and Metal scatters no complex numbers.
+    z = mx.real(z)[order] + 1j * mx.imag(z)[order]
     for stage in range(len(w)):
         p, q = mx.split(z.reshape(-1, 2, 2**stage, batch), 2, axis=1)
         turned = w[stage].reshape(-1, 1, 2**stage, 1) * q

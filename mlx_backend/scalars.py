@@ -15,7 +15,7 @@ Scalar = mx.array | float
 def scalar(value: Scalar) -> mx.array:
     """A 0-d array that is computed once, on the current stream, and is no part of any kernel."""
     if isinstance(value, mx.array):
-        return mx.contiguous(value)
+        return mx.as_strided(value, (), ())
     return mx.array([float(value)]).reshape(())
 
 

@@ -10,7 +10,7 @@ def dot(a: mx.array, b: mx.array) -> mx.array:
 
 def per_point(coefficient: mx.array) -> mx.array:
     """A number for each point, computed once and not again for each coordinate that it scales."""
-    return mx.contiguous(coefficient)
+    return coefficient.reshape(-1).reshape(coefficient.shape)  # nothing fuses across a view
 
 
 def root(square: mx.array) -> mx.array:

@@ -26,7 +26,8 @@ class AdaDelta(RuleOptimizer):
         rule: refopt.AdaDelta, k: Coefficients, x: mx.array, g: mx.array, state: Moments
     ) -> mx.array:
         g, u = with_l2(k, x, g), state["acc_delta"]
-        v = state.put("square_avg", k.rho * state["square_avg"] + k.rho_rest * g * g)
-        d = g * mx.sqrt((u + k.eps) / (v + k.eps))
-        u = state.put("acc_delta", k.rho * u + k.rho_rest * d * d)
-        return after(u, k.keep * x - k.rate * d)
+        square = k.rho_rest * g * g
+        v = state.put("square_avg", k.rho * state["square_avg"] + square)
+        gain = (u + k.eps) / (v + k.eps)
+        u = state.put("acc_delta", k.rho * u + square * gain)
+        return after(u, k.keep * x - k.rate * g * mx.sqrt(gain))

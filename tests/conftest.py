@@ -1,0 +1,9 @@
+import os
+
+from hypothesis import settings
+
+# The tests are about float32, and some GPUs multiply matrices with 11 bits unless told not to.
+os.environ.setdefault("MLX_ENABLE_TF32", "0")
+
+settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=30, database=None)
+settings.load_profile("seeded")

@@ -1,0 +1,71 @@
+import mlx.core as mx
+import numpy as np
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+import mlx_backend as optim
+import refopt
+from conformance import runner
+from conformance.targets import open_targets
+from mlx_backend.convert import from_numpy, to_numpy
+
+TARGETS = open_targets("mlx_backend")
+CASES = [case for case in runner.select() if case.dtype != "float64"]
+
+
+@pytest.mark.parametrize("subject", dict.fromkeys(case.subject for case in CASES))
+def test_golden_records(subject):
+    results = [
+        r
+        for target in TARGETS
+        for r in runner.check(target, [c for c in CASES if c.subject == subject])
+    ]
+    assert {r.case.id: r.message for r in results if r.status != "passed"} == {}
+
+
+@settings(max_examples=25)
+@given(
+    st.lists(
+        st.sampled_from([(), (0,), (1,), (3,), (7,), (2, 3), (2, 3), (40_000,)]),
+        min_size=1,
+        max_size=130,
+    ),
+    st.sampled_from([{}, {"max_grad_norm": 1.0}, {"max_tensor_norm": 0.5}]),
+    st.integers(0, 99),
+)
+def test_packing_and_coming_and_going_change_nothing(shapes, limits, seed):
+    rng = np.random.default_rng(seed)
+    expected = {
+        str(i): rng.standard_normal(shape).astype("f") if shape else np.ones((), "f")
+        for i, shape in enumerate(shapes)
+    }
+    reference, state = (
+        refopt.Optimizer(refopt.AdamW(0.1), clipping=refopt.Clipping(**limits)),
+        refopt.OptimizerState(),
+    )
+    optimizer, got = optim.AdamW(0.1, **limits), {k: from_numpy(x) for k, x in expected.items()}
+    for share in (0.9, 0.9, 1):
+        gradients = {
+            k: np.asarray(rng.uniform(1, 2, x.shape), "f")
+            for k, x in expected.items()
+            if rng.random() < share
+        }
+        expected, state = reference.step(expected, gradients, state)
+        got |= optimizer.apply_gradients({k: from_numpy(g) for k, g in gradients.items()}, got)
+    for path, x in expected.items():
+        np.testing.assert_allclose(to_numpy(got[path]), x, atol=2e-6, strict=True)
+
+
+@pytest.mark.parametrize("rule", ["Muon", "Adafactor", "Twiddle"])
+def test_a_stack_of_matrices_steps_as_each_would_alone(rule):
+    parameters = {
+        str(i): mx.random.normal((3, 6), key=mx.random.key(i)) * (i + 1) for i in range(3)
+    }
+    together = getattr(optim, rule)(0.1).apply_gradients(
+        {k: x * x for k, x in parameters.items()}, parameters
+    )
+    for path, x in parameters.items():
+        np.testing.assert_allclose(
+            together[path], getattr(optim, rule)(0.1).apply_gradients(x * x, x), atol=1e-5
+        )

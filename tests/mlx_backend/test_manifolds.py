@@ -1,0 +1,83 @@
+import mlx.core as mx
+import numpy as np
+import pytest
+
+import mlx_backend as optim
+import refopt
+from mlx_backend.manifolds import counterpart
+from tests.mlx_backend.helpers import module, stepper
+from tests.support import MANIFOLDS
+
+
+@pytest.mark.parametrize(("spec", "shape"), MANIFOLDS[:4], ids=str)
+@pytest.mark.parametrize("at_origin", [False, True])
+def test_gradients_are_right_and_finite_where_points_coincide(spec, shape, at_origin):
+    manifold, rng = counterpart(spec), np.random.default_rng(0)
+    x = spec.random(shape, rng)
+    if at_origin and isinstance(spec, refopt.PoincareBall | refopt.Lorentz):
+        x = spec.project(0 * x)
+    u, direction, weights = (
+        spec.project_tangent(x, rng.standard_normal(shape)) / 8 for _ in range(3)
+    )
+    y = spec.exp(x, u)
+    for name, second in (
+        ("distance", y),
+        ("log", y),
+        ("exp", u),
+        ("log", x),
+        ("exp", 0 * u),
+        ("distance", x),
+    ):
+        w = 1 if name == "distance" else weights
+        gradients = mx.grad(
+            lambda a, b: (getattr(manifold, name)(a, b) * mx.array(w)).sum(), (0, 1)
+        )(mx.array(x), mx.array(second))
+        assert all(mx.isfinite(g).all() for g in gradients)
+        if name != "exp" and not (name == "distance" and second is x):
+            ahead, behind = (
+                (getattr(spec, name)(spec.exp(x, h * direction), second) * w).sum()
+                for h in (1e-5, -1e-5)
+            )
+            assert (np.array(gradients[0]) * direction).sum() == pytest.approx(
+                (ahead - behind) / 2e-5, abs=2e-5
+            )
+
+
+@pytest.mark.parametrize(("spec", "shape"), MANIFOLDS, ids=str)
+def test_random_points_and_membership(spec, shape):
+    manifold = counterpart(spec)
+    x = manifold.random(shape, key=mx.random.key(0))
+    assert spec.contains(np.array(x)).all() and manifold.contains(x).all()
+    assert not manifold.contains(mx.full(shape, -2.0)).any()
+
+
+def test_lorentz_distance_far_from_the_origin():
+    x, y = (mx.array([np.cosh(r), 0.6 * np.sinh(r), 0.8 * np.sinh(r)]) for r in (8, 8.1))
+    assert optim.Lorentz().distance(x, y).item() == pytest.approx(0.1, rel=1e-3)
+    assert optim.Lorentz().contains(optim.Lorentz().project(x))
+
+
+def test_one_optimizer_serves_several_manifolds():
+    manifolds = {"ball": optim.PoincareBall(), "*.frame": optim.Stiefel()}
+    model = module(ball=mx.zeros((3, 5)), inner={"frame": mx.eye(5, 3)}, free=mx.zeros((3, 5)))
+    step, _ = stepper(optim.RiemannianAdam(5.0, manifold=manifolds), model, compiled=False)
+    step()
+    assert refopt.PoincareBall().contains(np.array(model.ball)).all() and model.ball.any()
+    assert refopt.Stiefel().contains(np.array(model.inner["frame"])) and model.free[
+        0, 0
+    ].item() == pytest.approx(-5)
+    with pytest.raises(ValueError, match="'frame' matches no parameter"):
+        optim.RiemannianAdam(manifold={"frame": optim.Stiefel()}).init(model)
+
+
+def test_a_start_off_the_manifold_is_refused_or_if_unreadable_projected():
+    model, optimizer = (
+        module(w=mx.array([[3.0, 4.0]])),
+        optim.RiemannianAdam(0.0, manifold=optim.PoincareBall()),
+    )
+    with pytest.raises(ValueError, match=r"'w': 1 starting point.* not on PoincareBall"):
+        stepper(optimizer, model, compiled=False)[0]()
+    with pytest.raises(TypeError, match="'w': bfloat16 is too coarse"):
+        optimizer.init({"w": mx.zeros(2, mx.bfloat16)})
+    stepper(optimizer, model, compiled=True)[0]()
+    assert model.w[0].tolist() == pytest.approx([0.6, 0.8], abs=1e-4) and optimizer.step == 1

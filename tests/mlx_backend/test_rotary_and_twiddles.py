@@ -1,0 +1,98 @@
+import mlx.core as mx
+import mlx.nn as nn
+import numpy as np
+import pytest
+
+import mlx_backend as optim
+import refopt
+from tests.mlx_backend.helpers import module
+from tests.support import same_bits
+
+
+@pytest.mark.parametrize("offset", [0, 10**5, 10**7, 2**24 + 1])
+@pytest.mark.parametrize("pairing", ["halves", "adjacent"])
+def test_rotary_is_exact_at_any_offset(pairing, offset):
+    exact = refopt.RotaryEncoding(128, pairing=pairing)
+    x, (firsts, seconds), angle = (
+        np.zeros((64, 128), "f"),
+        exact.channels(),
+        np.random.default_rng(0).uniform(0, 7, (64, 64)),
+    )
+    x[:, firsts], x[:, seconds] = np.cos(angle), np.sin(angle)
+    for given in (offset, mx.array(offset)):
+        got = optim.RotaryEncoding(128, pairing=pairing)(mx.array(x), offset=given)
+        assert abs(np.array(got) - exact(x.astype(float), offset)).max() < 1e-6
+
+
+@pytest.mark.parametrize("traditional", [False, True])
+def test_rotary_stands_where_rope_does(traditional):
+    x = mx.random.normal((2, 3, 5, 12))
+    ropes = (
+        nn.RoPE(8, traditional),
+        optim.RotaryEncoding(8, pairing="adjacent" if traditional else "halves"),
+    )
+    for offset in (3, mx.array([1, 9])):
+        results = [
+            mx.value_and_grad(lambda x: (rope(x, offset=offset) * mx.arange(12)).sin().sum())(x)
+            for rope in ropes
+        ]
+        assert all(mx.allclose(a, b, atol=1e-3) for a, b in zip(*results, strict=True))
+
+
+def test_rotary_takes_a_traced_offset_and_has_nothing_to_train_or_degrade():
+    model, x, traces = module(rope=optim.RotaryEncoding(8, pairing="halves")), mx.ones((1, 8)), []
+    expected = [model.rope(x, offset) for offset in (1, 257, 10**6)]
+    model.set_dtype(mx.bfloat16)
+    encode = mx.compile(
+        lambda offset: traces.append(1) or model.rope(x, offset), inputs=model.state
+    )
+    assert all(
+        mx.allclose(encode(mx.array(o)), y, atol=1e-6)
+        for o, y in zip((1, 257, 10**6), expected, strict=True)
+    )
+    assert len(traces) == 1 and model.parameters() == {"rope": {}}
+    assert mx.array_equal(model.rope(x, 257), expected[1])
+
+
+def test_rotary_keeps_its_shift_and_scaling_in_a_record(tmp_path):
+    rope = optim.RotaryEncoding(
+        8, pairing="adjacent", scaling=refopt.rotary_scaling.linear(4)
+    ).shift(100)
+    refopt.save(tmp_path / "rope", rope)
+    loaded = optim.RotaryEncoding(2, pairing="halves").load(tmp_path / "rope")
+    assert (loaded.start_offset, loaded.theta[0], loaded.theta.dtype) == (100, 0.25, np.float64)
+    np.testing.assert_allclose(
+        loaded.freq_complex, refopt.load(tmp_path / "rope").freq_complex, atol=5e-7
+    )
+
+
+@pytest.mark.parametrize("n", [4, 64, 4096])
+def test_exact_twiddles_are_the_fft(n):
+    signal, twiddles = mx.random.normal((2, n)), optim.butterfly.exact_twiddles(n)
+    np.testing.assert_allclose(
+        optim.butterfly.transform(twiddles, signal),
+        np.fft.fft(np.array(signal)),
+        atol=3e-6 * n**0.5,
+    )
+    assert abs(optim.butterfly.loss_gradient(twiddles, twiddles, signal)[0]).max() < 1e-5 * n
+
+
+@pytest.mark.parametrize("method", ["sgd", "adam", "diag_precond"])
+def test_the_pair_follows_the_reference_across_a_save(tmp_path, method):
+    rng = np.random.default_rng(0)
+    expected = [refopt.butterfly.exact_twiddles(n).astype("f") for n in (4, 8)]
+    got, (ours, theirs) = (
+        map(mx.array, expected),
+        (p.TwiddleOptState(method, 8, 24, beta1=0.5) for p in (optim, refopt)),
+    )
+    for _ in range(3):
+        gradients = [rng.standard_normal(w.shape, "f") for w in expected]
+        expected = theirs.step_pair(*expected, *gradients, lr=0.01, grad_clip=1.0)
+        got = ours.step_pair(*got, *map(mx.array, gradients), lr=0.01, grad_clip=1.0)
+        ours.save(tmp_path / "pair")
+        before, ours = ours, optim.TwiddleOptState(method, 8, 24).load(tmp_path / "pair")
+        assert same_bits(before, ours)
+    np.testing.assert_allclose(np.concatenate(got), np.concatenate(expected), atol=1e-6)
+    assert (ours.step, ours.beta1) == (3, 0.5)
+    with pytest.raises(refopt.RecordError, match="not for"):
+        optim.TwiddleOptState(method, 8, 8).load(tmp_path / "pair")

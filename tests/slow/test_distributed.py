@@ -1,0 +1,83 @@
+import json
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+import refopt
+from tests.mlx_backend import ranks as job
+
+
+def launch(ranks, folder, first, last):
+    for stale in folder.glob("rank*.json"):
+        stale.unlink()
+    launcher = Path(sys.executable).with_name("mlx.launch")
+    command = [
+        launcher,
+        "--backend",
+        "ring",
+        "-n",
+        ranks,
+        "--",
+        sys.executable,
+        "-m",
+        job.__name__,
+        folder,
+        first,
+        last,
+    ]
+    environment = os.environ | {"PYTHONPATH": str(Path.cwd())}
+    subprocess.run(
+        list(map(str, command)), check=True, timeout=400, env=environment, stdin=subprocess.DEVNULL
+    )
+    return [json.loads((folder / f"rank{rank}.json").read_text()) for rank in range(ranks)]
+
+
+def alone(folder, steps):
+    for name in job.setups(False):
+        for kind in ("replicated", "sharded"):
+            job.train(f"{name}-{kind}", job.setups(False)[name], job.network(name), folder, steps)
+    job.train_fully_sharded(folder, steps)
+
+
+@pytest.fixture(scope="module")
+def expected(tmp_path_factory):
+    alone(folder := tmp_path_factory.mktemp("alone"), range(20))
+    return {path.name: refopt.load(path) for path in folder.glob("*.cbor")}
+
+
+def assert_same_runs(folder, expected):
+    for name, run in expected.items():
+        got = refopt.load(folder / name)
+        assert (got.state.step, got.slots) == (19, run.slots)
+        for path, x in run.parameters.items():
+            # Each rank numbers its own elements for stochastic rounding, so that differs by chance.
+            tolerance = 0.04 if name.startswith("int8") else 2e-6
+            np.testing.assert_allclose(
+                got.parameters[path].astype(float), x.astype(float), atol=tolerance, err_msg=name
+            )
+
+
+@pytest.mark.parametrize("ranks", [2, 3])
+def test_twenty_steps_match_one_process(tmp_path, expected, ranks):
+    facts = launch(ranks, tmp_path, 0, 20)
+    assert_same_runs(tmp_path, expected)
+    for own in facts:
+        assert "needs it whole" in own.pop("refusal")
+        for label, run in own.items():
+            assert (run["weights"], run["skipped"]) == (facts[0][label]["weights"], 1)
+        for name in job.setups(False):
+            assert own[f"{name}-sharded"]["bytes"] / own[f"{name}-replicated"][
+                "bytes"
+            ] == pytest.approx(1 / ranks, rel=0.1)
+
+
+def test_a_run_resumes_on_other_numbers_of_ranks(tmp_path, expected):
+    alone(tmp_path, range(5))
+    launch(3, tmp_path, 5, 10)
+    launch(2, tmp_path, 10, 15)
+    alone(tmp_path, range(15, 20))
+    assert_same_runs(tmp_path, expected)
