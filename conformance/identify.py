@@ -47,8 +47,8 @@ def identify(target: Target) -> list[Identity]:
 
 
 def _plain(case: Any) -> bool:
-    """Whether a case is about the rule, and not about memory or extreme numbers."""
-    return not case.request["transposed"] and not case.id.endswith(("/magnitudes", "/near-rim"))
+    """Whether a case is about the rule, and not about memory layout or cancellation."""
+    return not case.request["transposed"] and not case.id.endswith("/near-rim")
 
 
 def _values_only(result: Result) -> Result:
@@ -57,7 +57,7 @@ def _values_only(result: Result) -> Result:
 
 
 def _identity(kind: type[Rule[Any]], results: list[Result]) -> Identity:
-    loud = [result for result in results if not result.case.id.endswith("defaults")]
+    loud = [result for result in results if not result.case.id.endswith(("defaults", "magnitudes"))]
     options: dict[str, set[Any]] = {}
     for row in kind.DIALECTS.values():
         for name, value in row.items():

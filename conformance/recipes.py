@@ -113,7 +113,7 @@ class Recipes:
             "state": state,
             "steps": [
                 {
-                    "learning_rate": rate / 4 if steps >= 12 and i >= steps // 2 else rate,
+                    "learning_rate": rate / 4 if steps >= 12 and i >= steps // 2 else float(rate),
                     "reload": i == reloads,
                     "gradients": {
                         name: gradient(parameters[name].shape, 0.75**i)

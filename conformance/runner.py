@@ -2,6 +2,7 @@
 
 import copy
 import fnmatch
+import functools
 import tomllib
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
@@ -15,7 +16,7 @@ from conformance.targets.target import CannotRunError, Target, UnsupportedError
 from refopt.rule import rules
 from refopt.validation import choose
 
-_restated: dict[tuple[str, str], Case] = {}
+_restated = functools.lru_cache(1024)(restated)  # the variants of a target share their cases
 
 
 def select(patterns: Sequence[str] = (), dtype: str | None = None) -> list[Case]:
@@ -38,7 +39,7 @@ def cases_for(target: Target, cases: Sequence[Case]) -> list[Case]:
     """The cases that concern a target. One with a dialect is not asked about the others."""
     if target.like is None:
         return list(cases)
-    target.like = choose("dialect", target.like, dialects())
+    choose("dialect", target.like, dialects())
     return [case for case in cases if not case.pinned]
 
 
@@ -47,9 +48,7 @@ def check_case(target: Target, case: Case) -> Result:
     if lacking := target.lacks(case):
         return Result(target.name, case, "unsupported", f"needs {', '.join(lacking)}")
     if target.like:
-        if (case.id, target.like) not in _restated:
-            _restated[case.id, target.like] = restated(case, target.like)
-        case = _restated[case.id, target.like]
+        case = _restated(case, target.like.lower())
     try:
         # An adapter that writes into its arrays must not spoil the case.
         reply = target.run(copy.deepcopy(case.request))

@@ -74,11 +74,11 @@ def _squared(z: mx.array) -> mx.array:
 def _network(twiddles: mx.array, z: mx.array) -> mx.array:
     n, batch = z.shape
     pairs = twiddles.reshape(stage_count(n, twiddles.size), -1, 2)
-    w, order = pairs[..., 0] + 1j * pairs[..., 1], mx.array(bit_reversal(n))
-    # The gradient of a gather is a scatter, and Metal scatters no complex numbers.
+    order = mx.array(bit_reversal(n))
+    # The gradient of indexing is a scatter, and Metal scatters no complex numbers.
     z = mx.real(z)[order] + 1j * mx.imag(z)[order]
-    for stage in range(len(w)):
+    for stage, pair in enumerate(pairs):
         p, q = mx.split(z.reshape(-1, 2, 2**stage, batch), 2, axis=1)
-        turned = w[stage].reshape(-1, 1, 2**stage, 1) * q
+        turned = (pair[:, 0] + 1j * pair[:, 1]).reshape(-1, 1, 2**stage, 1) * q
         z = mx.concatenate([p + turned, p - turned], axis=1)
     return z.reshape(n, batch)

@@ -89,7 +89,8 @@ def to_torch(checkpoint: Checkpoint, paths: Sequence[str] | Sequence[Sequence[st
             raise RecordError("parameters with different settings need their own list of paths")
         rule, lr_scale = found.pop() if found else (checkpoint.optimizer.rule, 1.0)
         rule = replace(rule, learning_rate=checkpoint.optimizer.rule.learning_rate * lr_scale)
-        groups.append(torch_arguments(rule) | {"params": [number[path] for path in section]})
+        fixed = {"maximize": False, "foreach": None, "params": [number[path] for path in section]}
+        groups.append(torch_arguments(rule) | fixed)
         for path in known:
             if (state := checkpoint.state.parameters[path]).step:
                 named = {

@@ -1,9 +1,16 @@
 import os
 
-from hypothesis import settings
+from hypothesis import HealthCheck, settings
 
 # The tests are about float32, and some GPUs multiply matrices with 11 bits unless told not to.
 os.environ.setdefault("MLX_ENABLE_TF32", "0")
 
-settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=30, database=None)
+settings.register_profile(
+    "seeded",
+    derandomize=True,
+    deadline=None,
+    max_examples=30,
+    database=None,
+    suppress_health_check=[HealthCheck.too_slow],
+)
 settings.load_profile("seeded")

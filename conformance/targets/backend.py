@@ -1,5 +1,6 @@
 """`mlx_backend` as a target: called plainly, and from inside a caller's `mx.compile`."""
 
+import sys
 import tempfile
 from pathlib import Path
 from typing import Any
@@ -33,6 +34,8 @@ class BackendRun(Run):
                 requests.state_of(request),
             )
             self.optimizer.restore(refopt.Checkpoint.of(*start))
+        elif compiled:
+            self.optimizer.init(self.parameters)
 
     def build(self) -> None:
         settings = requests.rule_of(self.request).settings() | (self.request["clipping"] or {})
@@ -72,6 +75,7 @@ class BackendTarget(Target):
         self.place, self.device = choose_device(device)
         self.name = f"mlx_backend ({'compiled' if compiled else 'eager'})"
         self.compiled = compiled
+        self.compiles_slowly = sys.platform == "linux" and self.place == mx.cpu  # it calls g++
 
     def lacks(self, case: Case) -> list[str]:
         return ["float64"] if case.dtype == "float64" else []

@@ -27,7 +27,7 @@ SETTINGS = {
     "AdaDelta": {"rho", "eps"},
     "Lion": {"betas"},
     "Adafactor": {"eps", "decay_rate", "clip_threshold", "relative_step"},
-    "Muon": {"momentum", "nesterov", "ns_steps", "eps"},
+    "Muon": {"momentum", "nesterov", "ns_steps"},
 }
 
 

@@ -20,6 +20,7 @@ class Target:
 
     Attributes:
         like: The dialect to judge it by. None is refopt's own.
+        compiles_slowly: Have `refopt check` spread the subjects over several processes.
         supports: For each subject, such as "Adam", its features. "*" stands for all of either.
     """
 
@@ -27,6 +28,7 @@ class Target:
     version: str = ""
     device: str = "cpu"
     like: str | None = None
+    compiles_slowly: bool = False
     supports: Mapping[str, Collection[str]] = {}
 
     def run(self, request: Request) -> Reply:

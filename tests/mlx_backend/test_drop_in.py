@@ -163,9 +163,7 @@ def test_state_goes_back_to_mlx(name):
     )
     ours.update(model, model.parameters())
     theirs.state = ours.mlx_state()
-    results = [
-        o.apply_gradients(ones_for(model), model) for o in (ours, theirs)
-    ]
+    results = [o.apply_gradients(ones_for(model), model) for o in (ours, theirs)]
     np.testing.assert_allclose(*(r["layers"][0]["weight"] for r in results), atol=1e-6)
 
 

@@ -1,0 +1,1 @@
+"""The scripts that keep the docs in step with the code."""

@@ -1,0 +1,26 @@
+from dataclasses import replace
+
+from conformance import cases, golden
+from conformance.expectations import check_sharp, with_expectations
+from tests.conformance.test_catalogue import CATALOGUE, GOLDEN, diagnosed, pytestmark  # noqa: F401
+
+
+def test_the_golden_records_are_current():
+    def described(case):
+        return vars(replace(case, request=None, expected={}))
+
+    assert {c.id: described(c) for c in cases.recipes()} == {c.id: described(c) for c in GOLDEN}
+    for case in GOLDEN:
+        check_sharp(case)
+    assert [case.id for case in GOLDEN if not golden.agrees(case, with_expectations(case))] == []
+
+
+def test_nine_mistakes_in_ten_are_named_first():
+    named = {id: diagnosed(id).mistakes for id in CATALOGUE}
+    first = sum(found[:1] == [id] for id, found in named.items())
+    print(
+        f"{first} of {len(named)} named first; not:",
+        {k: v for k, v in named.items() if v[:1] != [k]},
+    )
+    assert first >= 0.9 * len(named)
+    assert [id for id, found in named.items() if id not in found] == []
