@@ -1,0 +1,106 @@
+// The protocol of docs/protocol.md, around the rules of rules.mjs.
+//
+//   npm ci --prefix examples/javascript
+//   refopt check --exec "node examples/javascript/adapter.mjs"
+
+import { decode, encode, Tagged } from "cborg";
+import { RULES, update } from "./rules.mjs";
+
+const FEATURES = [
+  "float32",
+  "float64",
+  "weight_decay",
+  "any-rank",
+  "set-state",
+  "read-state",
+  "missing-gradient",
+  "reload",
+];
+
+class Tensor {
+  constructor(shape, data) {
+    this.shape = shape;
+    this.data = data;
+  }
+
+  zeros() {
+    return new Tensor(this.shape, new this.data.constructor(this.data.length));
+  }
+}
+
+const mapValues = (object, f) =>
+  Object.fromEntries(Object.entries(object).map(([key, value]) => [key, f(value, key)]));
+
+// The bytes are copied because a typed array must be aligned, and CBOR aligns nothing.
+// Typed arrays have the host's byte order, so this takes a little-endian host.
+const elements = (Type) => (content) => new Type(new Uint8Array(content()).buffer);
+const tags = {
+  40: (content) => new Tensor(...content()),
+  85: elements(Float32Array),
+  86: elements(Float64Array),
+};
+
+function tagged(value) {
+  if (value instanceof Tensor) {
+    const tag = value.data instanceof Float32Array ? 85 : 86;
+    return new Tagged(40, [value.shape, new Tagged(tag, new Uint8Array(value.data.buffer))]);
+  }
+  return value?.constructor === Object ? mapValues(value, tagged) : value;
+}
+
+const save = (value) => encode(tagged(value));
+const load = (bytes) => decode(bytes, { tags });
+
+function hello() {
+  return {
+    name: "JavaScript example",
+    device: `Node ${process.version}`,
+    supports: mapValues(RULES, (rule) => [...FEATURES, ...rule.settings]),
+  };
+}
+
+function run({ rule: ruleName, settings, parameters, state: start, steps }) {
+  const rule = RULES[ruleName];
+  const fresh = (parameter) => ({
+    step: 0,
+    ...Object.fromEntries(rule.moments(settings).map((name) => [name, parameter.zeros()])),
+  });
+  let state = start ?? mapValues(parameters, fresh);
+  for (const { learning_rate, reload, gradients } of steps) {
+    if (reload) state = load(save(state));
+    for (const [name, gradient] of Object.entries(gradients)) {
+      update(rule, settings, parameters[name], gradient, state[name], learning_rate);
+    }
+  }
+  return { status: "ok", parameters, state, gradients: steps.at(-1).gradients };
+}
+
+function answer(bytes) {
+  try {
+    const request = load(bytes);
+    if (request.kind === "hello") return hello();
+    if (request.kind === "steps") return run(request);
+    return { status: "unsupported", message: `no handler for ${request.kind}` };
+  } catch (error) {
+    return { status: "error", message: String(error) };
+  }
+}
+
+function send(reply) {
+  const body = save(reply);
+  const length = Buffer.alloc(4);
+  length.writeUInt32BE(body.length);
+  process.stdout.write(Buffer.concat([length, body]));
+}
+
+// A pipe's chunks need not end where messages do.
+let pending = Buffer.alloc(0);
+for await (const chunk of process.stdin) {
+  pending = Buffer.concat([pending, chunk]);
+  while (pending.length >= 4) {
+    const end = 4 + pending.readUInt32BE(0);
+    if (pending.length < end) break;
+    send(answer(pending.subarray(4, end)));
+    pending = pending.subarray(end);
+  }
+}
