@@ -48,16 +48,17 @@ def _contender(shapes: list[Shape], folder: Path, action: str, library: str) -> 
 
     def checksum() -> None:
         for array in arrays.values():
-            zlib.crc32(np.asarray(array))
+            zlib.crc32(np.asarray(array).data)
 
-    save, load = {
+    actions: dict[str, tuple[Callable[[], None], Callable[[], None]]] = {
         "ours": (
             partial(optimizer.save, path, parameters),
             partial(optimizer.load, path, parameters),
         ),
         "safetensors": (save_safetensors, load_safetensors),
         "the checksum alone": (checksum, checksum),
-    }[library]
+    }
+    save, load = actions[library]
     save()
     return Contender(
         save if action == "save" else load, lambda: np.array((arrays or parameters)["w0"]), 0

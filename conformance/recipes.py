@@ -14,6 +14,7 @@ from conformance.requests import in_dialect, settings_of
 from refopt.arrays import Array, Shape
 
 RATE = 1 / 4
+RANKS: list[Shape] = [(), (3,), (3, 2), (2, 3, 2), (2, 3, 1, 2)]
 
 
 def generator(id: str) -> np.random.Generator:
@@ -67,6 +68,7 @@ class Recipes:
         transposed: str | None = None,
         joins: int = 0,
         reloads: int | None = None,
+        rough: bool = False,
         needs: Sequence[str] = (),
         exact: Sequence[str] = (),
         omitted: Sequence[str] = (),
@@ -82,12 +84,14 @@ class Recipes:
             x: The parameter, if it is not to be random.
             g: The gradient of every step, likewise.
             joins: The last parameter has no gradient before the step with this index.
+            rough: Gradients rise and fall, a third of their elements is zero, and so is the rate
+                in every fourth step, the first included.
             reloads: The state is saved and loaded before the step with this index.
         """
         subject = self.subject or self.kind.__name__
         id = f"{slug(subject)}/{name}"
         given: dict[str, Any] = {"learning_rate": rate} | ({} if defaults else self.loud) | settings
-        rule, rng = self.kind(**given), generator(id)
+        rule, rng, rate = self.kind(**given), generator(id), given["learning_rate"]
         shapes = shapes or [self.shape if x is None else np.shape(x)]
         names = ["w"] if len(shapes) == 1 else [f"w{i}" for i in range(len(shapes))]
         parameters = {
@@ -95,12 +99,16 @@ class Recipes:
             for name, shape in zip(names, shapes, strict=True)
         }
 
-        def gradient(shape: Shape, size: float) -> Any:
+        def gradient(shape: Shape, size: Any) -> Any:
             if isinstance(g, dict):
                 return g | {"values": g["values"].astype(dtype)}
+            if rough:
+                size = rng.choice([1 / 8, 1, 4]) * rng.choice([0, 1, 1], shape)
             return np.asarray(size * ordinary(rng, shape) if g is None else g, float).astype(dtype)
 
         state = _recorded_state(rule, parameters, rng, t, dtype) if t > 1 else None
+        rates = [rate / 4 if steps >= 12 and i >= steps // 2 else rate for i in range(steps)]
+        rates = [0 if rough and i % 4 == 0 else rate for i, rate in enumerate(rates)]
         request = {
             "kind": "steps",
             "rule": self.kind.__name__,
@@ -113,7 +121,7 @@ class Recipes:
             "state": state,
             "steps": [
                 {
-                    "learning_rate": rate / 4 if steps >= 12 and i >= steps // 2 else float(rate),
+                    "learning_rate": float(rates[i]),
                     "reload": i == reloads,
                     "gradients": {
                         name: gradient(parameters[name].shape, 0.75**i)
@@ -176,12 +184,11 @@ class Recipes:
     def in_space(self, matrices: bool = False) -> Iterator[Case]:
         """Sizes, ranks, magnitudes and 16-bit types, for a rule that takes any tensor."""
         sizes: list[Shape] = [(1, n) if matrices else (n,) for n in (1, 7, 16, 33)]
-        ranks = [(), (3,), (3, 2), (2, 3, 2), (2, 3, 1, 2)]
         bulk = (7, 293) if matrices else (2051,)
         decades = np.array([0, 1e-30, -1e-12, 1e-8, -1e-6, 1e-4, -1e-2, 1, -1e3, 1e9])
         as_shape = (2, -1) if matrices else (-1,)
         yield self.case("sizes", "tail-skipped", shapes=sizes, steps=2, omitted=["state"])
-        yield self.case("ranks", "gradient-sign", shapes=ranks, steps=2, needs=["any-rank"])
+        yield self.case("ranks", "gradient-sign", shapes=RANKS, steps=2, needs=["any-rank"])
         yield self.case("large", "tail-skipped blocks-skipped", shapes=[bulk], omitted=["state"])
         yield self.case(
             "magnitudes",
@@ -216,9 +223,36 @@ class Recipes:
         catches = "repeated-rows-overwritten" + " idle-rows-step" * coasts
         return self.case(name, catches, shapes=[(6, *self.shape[1:])], g=gradient, t=10)
 
-    def battery(self, matrices: bool = False) -> list[Case]:
-        """The cases that every Euclidean rule gets."""
-        cases = [*self.in_time(), *self.in_use(), *self.in_space(matrices)]
+    def in_rough(
+        self,
+        shapes: Sequence[Shape],
+        *options: dict[str, Any],
+        prefix: str = "",
+        needs: Sequence[str] = (),
+    ) -> Iterator[Case]:
+        """Each set of options on tensors of several ranks, in a run that is not smooth."""
+        for chosen in options:
+            name = "-".join([f"{prefix}rough", *chosen]).replace("_", "-")
+            yield self.case(
+                name, "zero-rate-skipped", shapes=shapes, steps=6, rough=True, needs=needs, **chosen
+            )
+
+    def in_late(self, prefix: str = "") -> Iterator[Case]:
+        """Default decay rates are so slow that their corrections still act after 1,000 steps."""
+        for t in (100, 2000):
+            yield self.case(
+                f"{prefix}defaults-step-{t}",
+                "gradient-sign",
+                defaults=True,
+                t=t,
+                steps=2,
+                **self._manifold,
+            )
+
+    def battery(self, *options: dict[str, Any], matrices: bool = False) -> list[Case]:
+        """The cases that every Euclidean rule gets. `options` are the settings worth combining."""
+        cases = [*self.in_time(), *self.in_late(), *self.in_use(), *self.in_space(matrices)]
+        cases += self.in_rough(RANKS, {}, *options, needs=["any-rank"])
         return cases if self.kind.WHOLE_TENSOR else [*cases, self.rows()]
 
     def on(self, manifold: refopt.Manifold, shape: Shape) -> "Recipes":

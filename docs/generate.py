@@ -42,8 +42,10 @@ def rule(name: str) -> str:
     parts = [
         *idea(kind),
         "" if inherited else f"```text\n{equations(kind)}\n```",
-        f"**State** (`{state.__name__}`): {inspect.getdoc(state)}",
+        f"**State** (`{state.__name__}`): {inspect.getdoc(state)} {inspect.getdoc(kind.init)}",
         f"**Defaults** ([{file}](../../refopt/rules/{file}) explains each): {settings(own)}",
+        "[Weight decay](README.md#weight-decay) comes first."
+        * ("decay(x, g" in inspect.getsource(kind.step)),
         dialects(name),
     ]
     return "\n\n".join(filter(None, parts))
@@ -68,9 +70,10 @@ def coverage(_: str) -> str:
 
 def differences(dialect: str) -> str:
     """Every setting in which a dialect differs from our defaults."""
+    kinds: dict[str, Any] = {**rules(), "Clipping": refopt.Clipping}
     rows = [
         [name, f"`{setting}`", f"`{getattr(kind, setting)!r}`", f"`{value!r}`"]
-        for name, kind in sorted([*rules().items(), ("Clipping", refopt.Clipping)])
+        for name, kind in sorted(kinds.items())
         for setting, value in kind.DIALECTS.get(dialect, {}).items()
     ]
     return table(["Rule", "Setting", "Ours", dialect], rows)
@@ -108,7 +111,7 @@ KINDS = {f.__name__: f for f in (rule, dialects, coverage, differences, mistakes
 
 def rendered(text: str) -> str:
     """A page with its generated parts up to date."""
-    return PART.sub(lambda m: f"{m[1]}{KINDS[m[2]](m[3])}\n{m[4]}", text)  # type: ignore[operator]
+    return PART.sub(lambda m: f"{m[1]}{KINDS[m[2]](m[3])}\n{m[4]}", text)
 
 
 if __name__ == "__main__":

@@ -29,14 +29,14 @@ def learn(method: str, n: int, steps: int, seed: int = 0) -> tuple[list[float], 
     )
     optimizer = optim.TwiddleOptState(method, encoder.size, decoder.size, beta1=0.98, beta2=0.99)
     rate = butterfly.rate_for_size(RATES[method] / (n if method == "sgd" else 1), n)
-    losses = [butterfly.loss(encoder, decoder, held_out).item()]
+    losses = [float(butterfly.loss(encoder, decoder, held_out))]
     for step in range(steps):
         gradients = butterfly.loss_gradient(encoder, decoder, mx.random.uniform(-1, 1, (32, n)))
         lr = rate * (1 - step / steps)
         encoder, decoder = optimizer.step_pair(encoder, decoder, *gradients, lr=lr)
-        losses.append(butterfly.loss(encoder, decoder, held_out).item())
+        losses.append(float(butterfly.loss(encoder, decoder, held_out)))
     magnitudes = mx.linalg.norm(mx.concatenate([encoder, decoder]).reshape(-1, 2), axis=1)
-    return list(map(float, losses)), float(mx.abs(magnitudes - 1).max())
+    return losses, float(mx.abs(magnitudes - 1).max())
 
 
 def main() -> None:

@@ -12,10 +12,10 @@ import mlx.core as mx
 import mlx.nn as nn
 import mlx.optimizers
 import numpy as np
-from mlx.utils import tree_flatten
 from rich.progress import track
 
 import mlx_backend as optim
+from refopt.trees import flatten
 
 CONTEXT, BATCH, WIDTH, HEADS = 32, 16, 48, 4
 SETUPS: dict[str, tuple[mx.Dtype, dict[str, Any]]] = {
@@ -80,8 +80,8 @@ def train(text: bytes, setup: str, steps: int, seed: int) -> tuple[float, float]
     for _ in track(range(steps), setup, transient=True):
         compiled(mx.array(rng.choice(passages, BATCH)))
         mx.eval(state)
-    size = sum(x.size for _, x in tree_flatten(model.parameters()))  # type: ignore[str-unpack]
-    held = sum(x.nbytes for _, x in tree_flatten(state))  # type: ignore[str-unpack]
+    size = sum(x.size for x in flatten(model.parameters()).values())
+    held = sum(x.nbytes for x in flatten(state).values())
     return float(loss(model, mx.array(held_out))), held / size
 
 

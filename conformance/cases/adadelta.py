@@ -25,7 +25,7 @@ MISTAKES = mistakes_in(
 def cases() -> list[Case]:
     r = Recipes(refopt.AdaDelta, {"rho": 3 / 4, "eps": 1 / 16})
     return [
-        *r.battery(),
+        *r.battery({"weight_decay": 1 / 2}),
         r.case("averages", "adadelta-eps-outside-root adadelta-rate-in-average", steps=3),
         r.case(
             "weight-decay", "decay-ignored decay-of-the-other-kind", steps=3, weight_decay=1 / 2

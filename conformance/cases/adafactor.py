@@ -81,7 +81,7 @@ MISTAKES = [
 def cases() -> list[Case]:
     r = Recipes(refopt.Adafactor, {"decay_rate": -1 / 2})
     return [
-        *r.battery(),
+        *r.battery({"weight_decay": 1 / 2}, {"beta_1": 3 / 4, "scale_parameter": False}),
         r.case(
             "factors",
             "adafactor-rows-not-normalized adafactor-step-not-relative adafactor-update-always-scaled",

@@ -42,7 +42,7 @@ MISTAKES = [
 def cases() -> list[Case]:
     r = Recipes(refopt.Adagrad, {"eps": 1 / 16})
     return [
-        *r.battery(),
+        *r.battery({"lr_decay": 1 / 2, "initial_accumulator_value": 1 / 2, "weight_decay": 1 / 2}),
         r.case("sum", "adagrad-eps-misplaced adagrad-no-root", steps=3),
         r.case("lr-decay", "adagrad-lr-decay-early", steps=3, lr_decay=1 / 2),
         r.case("initial-sum", "adagrad-start-ignored", steps=2, initial_accumulator_value=1 / 2),

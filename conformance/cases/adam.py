@@ -70,7 +70,9 @@ MISTAKES = mistakes_in(
 def cases() -> list[Case]:
     r = Recipes(refopt.Adam, LOUD)
     return [
-        *r.battery(),
+        *r.battery(
+            {"amsgrad": True, "weight_decay": 1 / 2}, {"lr_decay": 1 / 2, "weight_decay": 1 / 2}
+        ),
         r.case("eps", "adam-eps-under-root adam-eps-misplaced", steps=2),
         r.case(
             "bias-correction",

@@ -28,7 +28,7 @@ MISTAKES = mistakes_in(
 def cases() -> list[Case]:
     r = Recipes(refopt.Adamax, LOUD)
     return [
-        *r.battery(),
+        *r.battery({"weight_decay": 1 / 2}),
         r.case(
             "maximum",
             "adamax-uncorrected adamax-eps-misplaced adamax-maximum-never-decays adamax-sign-kept",

@@ -20,7 +20,7 @@ MISTAKES = mistakes_in(
 def cases() -> list[Case]:
     r = Recipes(refopt.AdamW, LOUD | {"weight_decay": 1 / 2})
     return [
-        *r.battery(),
+        *r.battery({"amsgrad": True}, {"lr_decay": 1 / 2}),
         r.case(
             "weight-decay",
             "adamw-decay-after-update decay-ignored decay-of-the-other-kind decay-without-rate",

@@ -36,6 +36,12 @@ MISTAKES = [
             "step(rule, wide, g.astype(np.float64), replace(state, step=state.step + 1)); state = replace(state, step=state.step - 1)",
         ),
         (
+            "zero-rate-skipped",
+            "A step at rate 0 is skipped whole. The moments and the step count must still advance.",
+            "if x.size:",
+            "if not rule.learning_rate: return (x, state)\n    if x.size:",
+        ),
+        (
             "tail-skipped",
             "Elements after the last whole block of 16 are not updated.",
             STORE,

@@ -23,7 +23,7 @@ MISTAKES = mistakes_in(
 def cases() -> list[Case]:
     r = Recipes(refopt.Lion, {"betas": (1 / 2, 7 / 8)})
     return [
-        *r.battery(),
+        *r.battery({"weight_decay": 1 / 2}),
         r.case("direction", "lion-betas-swapped lion-sign-of-momentum", steps=6),
         r.case("zero-gradient", "lion-sign-of-zero", x=np.ones(3), g=[0, 1, -1]),
         r.case(

@@ -1,6 +1,7 @@
 """Cases and mistakes for the maps of each manifold."""
 
 import inspect
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
@@ -8,7 +9,7 @@ import numpy as np
 import refopt
 from conformance.case import Case
 from conformance.mistakes import mistakes_in
-from conformance.recipes import call, generator, manifold_needs, ordinary, slug
+from conformance.recipes import Recipes, call, generator, manifold_needs, ordinary, slug
 from refopt import SPD, Lorentz, PoincareBall, Sphere, Stiefel
 from refopt.arrays import Shape
 from refopt.manifolds import spd
@@ -20,6 +21,24 @@ MANIFOLDS: list[tuple[refopt.Manifold, Shape]] = [
     (Stiefel(), (2, 5, 3)),
     (SPD(), (2, 3, 3)),
 ]
+
+# With settings that are not the defaults: one point, and a batch of two axes.
+CURVED: list[tuple[refopt.Manifold, list[Shape]]] = [
+    (Sphere(), [(3,), (2, 2, 4)]),
+    (PoincareBall(c=1 / 4), [(3,), (2, 2, 4)]),
+    (Lorentz(k=4), [(3,), (2, 2, 4)]),
+    (Stiefel(), [(3, 3), (2, 2, 4, 2)]),
+    (SPD(), [(2, 2), (2, 2, 3, 3)]),
+]
+
+
+def rough_on_each(recipes: Recipes, **options: Any) -> Iterator[Case]:
+    """A Riemannian rule with these options, in a rough run on every manifold."""
+    for manifold, shapes in CURVED:
+        yield from recipes.on(manifold, shapes[0]).in_rough(
+            shapes, options, prefix=f"{slug(type(manifold).__name__)}/"
+        )
+
 
 TEXTBOOK = (
     "(lambda x, y, v, c: v + 2 * ((c * dot(-x, v) - c * c * dot(y, v) * dot(x, x) + 2 * c * c * dot(y, x) * dot(x, v)) * y"

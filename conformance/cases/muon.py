@@ -61,7 +61,8 @@ def cases() -> list[Case]:
     # Two iterations amplify rounding far less than five, so the tolerances stay sharp.
     r = Recipes(refopt.Muon, {"momentum": 3 / 4, "weight_decay": 0.0, "ns_steps": 2})
     return [
-        *r.battery(matrices=True),
+        *r.battery({"nesterov": False, "weight_decay": 1 / 2}, matrices=True),
+        *r.in_rough([(3, 5), (5, 3), (4, 4)], {"weight_decay": 1 / 2}, prefix="matrices-"),
         r.case("tall", "muon-scale-missing muon-nesterov-ignored", shapes=[(5, 3)], steps=2),
         r.case(
             "five-iterations",

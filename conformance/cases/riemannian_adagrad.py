@@ -22,6 +22,9 @@ def cases() -> list[Case]:
     return [
         *ball.in_time("poincare-ball/"),
         ball.rows(),
+        *ball.on(refopt.Lorentz(k=4), (3,)).in_rough(
+            [(3,), (2, 2, 4)], {"weight_decay": 1 / 8}, prefix="lorentz/"
+        ),
         ball.case("poincare-ball/lr-decay", "radagrad-lr-decay-ignored", steps=3, lr_decay=1 / 2),
         ball.case("sphere/sum", "radagrad-euclidean-norm", steps=3, manifold=refopt.Sphere()),
     ]

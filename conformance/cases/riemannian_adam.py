@@ -3,7 +3,7 @@
 import refopt
 from conformance.case import Case
 from conformance.cases.adam import LOUD
-from conformance.cases.manifolds import MANIFOLDS
+from conformance.cases.manifolds import MANIFOLDS, rough_on_each
 from conformance.mistakes import mistakes_in
 from conformance.recipes import Recipes, generator, slug
 
@@ -98,6 +98,8 @@ def cases() -> list[Case]:
             for case in r.on(manifold, shape).in_time(f"{slug(type(manifold).__name__)}/")
         ),
         *sphere.in_use(),
+        *sphere.in_late("sphere/"),
+        *rough_on_each(r, amsgrad=True, weight_decay=1 / 8),
         ball.rows(),
         flat.case("euclidean/elementwise", "radam-moment-per-row", steps=3),
         sphere.case(

@@ -2,7 +2,7 @@
 
 import refopt
 from conformance.case import Case
-from conformance.cases.manifolds import MANIFOLDS
+from conformance.cases.manifolds import MANIFOLDS, rough_on_each
 from conformance.mistakes import mistakes_in
 from conformance.recipes import Recipes, slug
 
@@ -27,6 +27,7 @@ MISTAKES = mistakes_in(
 
 def cases() -> list[Case]:
     r = Recipes(refopt.RiemannianSGD, {"momentum": 3 / 4})
+    gentle = Recipes(refopt.RiemannianSGD, r.loud | {"learning_rate": 1 / 128})
     sphere = r.on(refopt.Sphere(), (3, 5))
     return [
         *(
@@ -38,6 +39,7 @@ def cases() -> list[Case]:
         ),
         *sphere.in_time("sphere/"),
         *sphere.in_use(),
+        *rough_on_each(gentle, nesterov=True, weight_decay=1 / 8),
         sphere.rows(),
         sphere.case("sphere/momentum", "rsgd-first-gradient-doubled rsgd-no-transport", steps=2),
         sphere.case("sphere/dampening", "rsgd-first-step-damped", steps=2, dampening=1 / 2),

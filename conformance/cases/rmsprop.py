@@ -71,7 +71,7 @@ def cases() -> list[Case]:
         "grad_avg": np.ones(3, "f"),
     }
     return [
-        *r.battery(),
+        *r.battery({"centered": True, "momentum": 1 / 2}, {"weight_decay": 1 / 2}),
         overtaken,
         r.case(
             "average", "rmsprop-eps-misplaced rmsprop-alpha-reversed rmsprop-stale-average", steps=3

@@ -44,7 +44,7 @@ MISTAKES = mistakes_in(
 def cases() -> list[Case]:
     r = Recipes(refopt.SGD, {"momentum": 3 / 4})
     return [
-        *r.battery(),
+        *r.battery({"dampening": 1 / 2}, {"nesterov": True, "weight_decay": 1 / 2}),
         r.case("plain", "rate-ignored", defaults=True, steps=12),
         r.case("momentum", "sgd-velocity-averaged sgd-rate-in-velocity", steps=12),
         r.case(

@@ -6,6 +6,8 @@ from refopt.arrays import Array
 def decay(x: Array, g: Array, lr: float, strength: float, decoupled: bool) -> tuple[Array, Array]:
     """The parameter and the gradient after weight decay.
 
+    `strength` is the rule's `weight_decay`, and lr the rate of this step, after any `lr_decay`.
+
     coupled (L2):  g ← g + strength · x          the rule then rescales it with the gradient
     decoupled:     x ← (1 − lr · strength) · x   the rule never sees it
 

@@ -27,7 +27,12 @@ def test_every_file_fits_the_schema(path):
 def test_the_schema_can_reject():
     request = golden.read()[0].request
     validate("request", cbor.encode(request))
-    for broken in ({"dtype": "int8"}, {"parameters": {"w": [1.0]}}, {"steps": []}):
+    for broken in (
+        {"dtype": "int8"},
+        {"parameters": {"w": [1.0]}},
+        {"steps": []},
+        {"state": {"w": {"step": "1"}}},
+    ):
         with pytest.raises(pycddl.ValidationError):
             validate("request", cbor.encode(request | broken))
 

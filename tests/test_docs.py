@@ -1,0 +1,47 @@
+import ast
+import inspect
+import re
+
+import pytest
+
+import mlx_backend
+import refopt
+from docs.generate import rendered
+from tests.pages import PAGES, ROOT, run_page
+
+every_page = pytest.mark.parametrize("page", PAGES, ids=lambda page: str(page.relative_to(ROOT)))
+
+
+@pytest.mark.parametrize(
+    "page", [p for p in PAGES if p.name != "peers.md"], ids=lambda page: page.stem
+)
+def test_the_code_runs(page, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    run_page(page)
+
+
+@every_page
+def test_generated_parts_are_current_and_links_lead_somewhere(page):
+    text = page.read_text(encoding="utf-8")
+    assert text == rendered(text), "run: python -m docs.generate"
+    assert [
+        link
+        for link in re.findall(r"\]\(([^)#]+)[^)]*\)", text)
+        if not (page.parent / link).exists()
+    ] == []
+
+
+@pytest.mark.parametrize("package", [refopt, mlx_backend])
+def test_every_public_name_has_a_docstring(package):
+    for name in package.__all__:
+        value = getattr(package, name)
+        if inspect.getmodule(value).__name__.startswith("mlx."):
+            continue
+        assert ast.get_docstring(tree := ast.parse(inspect.getsource(value))) or ast.get_docstring(
+            tree.body[0]
+        ), name
+        for method, member in vars(value).items() if inspect.isclass(value) else ():
+            if not method.startswith("_") and isinstance(
+                member, (type(run_page), property, classmethod, staticmethod)
+            ):
+                assert inspect.getdoc(getattr(value, method)), f"{name}.{method}"
