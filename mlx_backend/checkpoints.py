@@ -3,6 +3,7 @@
 import warnings
 from collections.abc import Callable
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import mlx.core as mx
@@ -11,6 +12,7 @@ import numpy as np
 from mlx.utils import tree_map, tree_unflatten
 
 import refopt
+from mlx_backend.checks import evaluates
 from mlx_backend.convert import fields_of, from_numpy, state_of, to_numpy
 from mlx_backend.distributed import Sharding
 from mlx_backend.layout import Member
@@ -29,6 +31,7 @@ class Checkpointing:
     _ledger: Ledger
     _sharding: Sharding
     _schedule: Any
+    _patterns_checked: bool
 
     def save(self, path: FilePath, model: Tree = None, precision: Precision | None = None) -> None:
         """Write the run to a file, atomically. If state is sharded, every rank must call this.
@@ -57,9 +60,9 @@ class Checkpointing:
         mx.eval(state, [entry.fields for entry in entries], leaves)
         states, slots = {}, {}
         for entry in entries:
-            path, shape, dtype, group = entry.member[:4]
+            path, shape, dtype, group, sparse, _ = entry.member
             states[path] = state_of(settings.rule_for(path, group)[0], entry)
-            slots[path] = Slot(shape, dtype, group)  # type: ignore[arg-type]
+            slots[path] = Slot(shape, dtype, group, entry.history, sparse)  # type: ignore[arg-type]
         measured = np.array(state["grad_norm"]) if settings.clipping.measures else None
         counters = {name: state[name].item() for name in COUNTERS}
         groups = {path: settings.group_of(path, x) for path, x in (leaves or {}).items()}
@@ -101,10 +104,12 @@ class Checkpointing:
             state, x = saved.state.parameters[path], leaves.get(sharding.local_path(path))
             wide = mx.default_device() == mx.cpu if x is None else x.dtype == mx.float64
             dtype = "float32" if slot.dtype == "float64" and not wide else slot.dtype
-            group = own.group_of(path, mx.zeros(slot.shape)) if keep else slot.group
-            _check_fit(path, settings.rule_for(path, group)[0], slot, state)
-            member = Member(path, slot.shape, dtype, group)
-            entries.append(Entry(member, state.step, counts[state.step], fields_of(state, wide)))
+            member = Member(path, slot.shape, dtype, slot.group, slot.sparse)
+            if keep:
+                member = member._replace(group=_group_in(own, member, x))
+            _check_fit(path, settings.rule_for(path, member.group)[0], slot, state)
+            history = slot.cohort, state.step
+            entries.append(Entry(member, history, counts[state.step], fields_of(state, wide)))
         places = [(*locate(model, path), x) for path, x in weights.items()]
         totals = {name: mx.array(getattr(saved.state, name), mx.uint64) for name in COUNTERS}
         totals["learning_rate"] = mx.array(settings.rule.learning_rate)
@@ -119,6 +124,7 @@ class Checkpointing:
         def commit() -> None:
             self._ledger.rebuild(settings, sharding.scatter_entries(settings, entries))
             self._ledger.state.update(totals)
+            self._patterns_checked |= not keep  # the saved ones were checked in their own run
             for owner, key, x in places:
                 owner[key] = x
             mx.eval(self._ledger.state, weights)
@@ -160,6 +166,10 @@ class Checkpointing:
         changes = [
             f"{k} is {new[k]}, not {old[k]}" for k in new if k not in same and new[k] != old[k]
         ]
+        slots = saved.slots.items()
+        members = (Member(path, slot.shape, slot.dtype, slot.group) for path, slot in slots)
+        if own.groups and (moved := [m.path for m in members if _group_in(own, m) != m.group]):
+            changes.append(f"{moved[0]!r} stays in the group that it was saved in")
         if saved.scheduled and not self._schedule:
             changes.append(
                 "the run had a schedule and this optimizer has none, so the rate is fixed"
@@ -170,17 +180,31 @@ class Checkpointing:
 
     def _assign_state(self, state: dict[str, Any]) -> None:
         """Take over a `state`, ours or that of `mlx.optimizers`."""
-        ledger = self._ledger
-        if not isinstance(state.get("layout"), mx.array):
+        ledger, layout = self._ledger, state.get("layout")
+        if not isinstance(layout, mx.array):
             arrays = tree_map(lambda a: to_numpy(mx.array(a)), state)
             saved = interop.from_mlx(arrays, self._current_settings())
-            self.prepare_restore(saved, None, keep=True)()
+            with ledger.transaction():
+                ledger.rebuild(ledger.settings, [])
+                self.prepare_restore(saved, None, keep=True)()
             ledger.state["learning_rate"] = mx.array(saved.optimizer.rule.learning_rate)
-            return
-        entries = read_entries(state, ledger.settings)
-        totals = {name: state[name] for name in (*COUNTERS, "learning_rate", "grad_norm")}
-        ledger.rebuild(ledger.settings, entries)
-        ledger.state.update(totals)
+        elif evaluates(layout):
+            entries = read_entries(state, ledger.settings, partial(_group_in, ledger.settings))
+            totals = {name: state[name] for name in (*COUNTERS, "learning_rate", "grad_norm")}
+            ledger.rebuild(ledger.settings, entries)
+            ledger.state.update(totals)
+        elif layout.shape == ledger.state["layout"].shape:
+            ledger.state.update(tree_map(lambda a: a, state))
+        else:
+            raise RecordError(
+                "inside mx.compile, only this optimizer's latest state can be assigned"
+            )
+
+
+def _group_in(settings: refopt.Optimizer, member: Member, x: mx.array | None = None) -> int | None:
+    """The group of a parameter. Without its value, a predicate sees its shape and dtype."""
+    stand_in = mx.zeros(member.shape, getattr(mx, member.dtype)) if x is None else x
+    return settings.group_of(member.path, stand_in)
 
 
 def _leaves(model: Tree) -> dict[str, mx.array]:

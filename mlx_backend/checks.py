@@ -54,7 +54,13 @@ def examine(
     """
     check_floats("the parameter", x)
     if known and known.shape != x.shape:
-        raise ValueError(f"it has shape {x.shape}, but its state is for {known.shape}")
+        stateful = settings.rule_for(path, known.group)[0].blank_state(known.shape).moments()
+        if stateful and g is not None:
+            raise ValueError(
+                f"it has shape {x.shape}, but its state is for {known.shape}. "
+                "`init` starts it afresh"
+            )
+        known = None
     group = known.group if known else settings.group_of(path, x)
     sparse = isinstance(g, tuple) or bool(known and known.sparse)
     member = Member(path, x.shape, dtype_name(x.dtype), group, sparse)

@@ -14,10 +14,11 @@ from refopt.narrow import Blocks
 
 
 def to_numpy(array: mx.array) -> Array:
-    """A view of the array's memory."""
+    """A view of the array's memory, which keeps its values whatever is done to the array."""
     if array.dtype == mx.bfloat16:
         return np.asarray(array.view(mx.uint16)).view(bfloat16)
-    return np.asarray(array)
+    # A handle of its own keeps MLX from reusing the buffer after `array *= 2`.
+    return np.asarray(array.astype(array.dtype))
 
 
 def from_numpy(array: Array, float64: bool = False) -> mx.array:

@@ -5,10 +5,11 @@ changed in place. It keeps its compiled graph for as long as the shapes of the a
 same, so every change that the graph should see gives `state["layout"]` a length it never had.
 """
 
+import copy
 import json
 import zlib
 from collections import defaultdict
-from collections.abc import Hashable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from typing import Any, NamedTuple
 
@@ -26,7 +27,7 @@ class Entry(NamedTuple):
     """One parameter's state, unpacked. Entries with equal `history` have equal counts."""
 
     member: Member
-    history: Hashable
+    history: Any
     steps: mx.array
     fields: Fields
 
@@ -89,8 +90,12 @@ class Ledger:
 
     @contextmanager
     def transaction(self) -> Iterator[None]:
-        """Undo any change of layout if the block raises."""
-        attributes, state = dict(vars(self)), dict(self.state)
+        """Undo any change of layout or state if the block raises."""
+        attributes = dict(vars(self))
+        state = {
+            name: copy.copy(part) if name in ("counts", "packs") else part
+            for name, part in self.state.items()
+        }
         try:
             yield
         except BaseException:
@@ -109,6 +114,8 @@ class Ledger:
         entries = {}
         for member, history, count, fields in self.entries():
             new = wanted.get(member.path, member)
+            if new.shape != member.shape:
+                continue
             if new.dtype != member.dtype:
                 fields.pop(RESIDUAL, None)
             entries[member.path] = Entry(new, (history, member.path in wanted), count, fields)
@@ -117,10 +124,15 @@ class Ledger:
         self.rebuild(self.settings, entries.values(), reuse=True)
 
 
-def read_entries(state: dict[str, Any], settings: refopt.Optimizer) -> list[Entry]:
+def read_entries(
+    state: dict[str, Any], settings: refopt.Optimizer, group_of: Callable[[Member], int | None]
+) -> list[Entry]:
     """The entries of a `state` that has been through, say, safetensors, if they fit."""
     try:
-        entries = _unpack(state, _read_layout(state["layout"]))
+        entries = [
+            entry._replace(member=entry.member._replace(group=group_of(entry.member)))
+            for entry in _unpack(state, _read_layout(state["layout"]))
+        ]
         for (path, shape, dtype, group, *_), _, _, fields in entries:
             blank = conformed(settings.rule_for(path, group)[0], shape, dtype, {})
             found, needed = ({k: a.shape for k, a in f.items()} for f in (fields, blank))

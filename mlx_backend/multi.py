@@ -1,14 +1,15 @@
 """Several optimizers as one, as in `mlx.optimizers`."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager
 from typing import Any
 
 import mlx.core as mx
 import mlx.optimizers
-from mlx.utils import tree_map
+import numpy as np
 
 import refopt
-from mlx_backend.optimizer import Rate, trainable
+from mlx_backend.optimizer import Rate, RuleOptimizer, trainable
 from mlx_backend.trees import shaped_like
 from refopt import Checkpoint, RecordError, trees
 from refopt.groups import Predicate
@@ -31,11 +32,15 @@ class MultiOptimizer(mlx.optimizers.Optimizer):
             raise ValueError(f"{len(optimizers)} optimizers need {len(optimizers) - 1} filters")
         self.optimizers, self.filters = list(optimizers), list(filters)
         self._state: dict[str, Any] = {"states": [optimizer.state for optimizer in optimizers]}
-        self._rates = [optimizer.learning_rate.item() for optimizer in optimizers]
+        self._ratios = [1.0] * len(optimizers)
 
-    def _parts(self, tree: Tree) -> list[Tree]:
+    def _parts(self, tree: Tree, parameters: Tree) -> list[Tree]:
         """For each optimizer, the tree with empty dicts in place of the others' leaves."""
         leaves = trees.flatten(tree)
+        if sparse := [path for path, g in leaves.items() if isinstance(g, refopt.RowGradient)]:
+            tables = trees.flatten(parameters)
+            trees.check_gradients_have_parameters(sparse, tables)
+            leaves |= {path: tables[path] for path in sparse}
         chosen = {
             path: next((i for i, takes in enumerate(self.filters) if takes(path, leaf)), -1)
             for path, leaf in leaves.items()
@@ -46,24 +51,26 @@ class MultiOptimizer(mlx.optimizers.Optimizer):
     def init(self, parameters: Tree) -> None:
         """Make state for these parameters."""
         for optimizer, part in zip(
-            self.optimizers, self._parts(trainable(parameters)), strict=True
+            self.optimizers, self._parts(trainable(parameters), parameters), strict=True
         ):
             optimizer.init(part)
 
     def apply_gradients(self, gradients: Tree, parameters: Tree) -> Tree:
         """The new parameters. If one optimizer refuses its part, none has stepped."""
         new: dict[str, mx.array] = {}
-        before = [tree_map(lambda a: a, optimizer.state) for optimizer in self.optimizers]
-        stepped: list[Any] = []
-        try:
-            for optimizer, part in zip(self.optimizers, self._parts(gradients), strict=True):
-                result = trees.flatten(optimizer.apply_gradients(part, parameters))
-                new |= {path: result[path] for path in trees.flatten(part)}
-                stepped.append(optimizer)
-        except Exception:
-            self._set_states(before[: len(stepped)])
-            raise
+        with self._transaction():
+            parts = self._parts(gradients, parameters)
+            for optimizer, part in zip(self.optimizers, parts, strict=True):
+                new |= trees.flatten(optimizer.apply_gradients(part, parameters))
         return shaped_like(gradients, map(new.__getitem__, trees.flatten(gradients)))
+
+    @contextmanager
+    def _transaction(self) -> Iterator[None]:
+        with ExitStack() as stack:
+            for optimizer in self.optimizers:
+                if isinstance(optimizer, RuleOptimizer):
+                    stack.enter_context(optimizer.transaction())
+            yield
 
     @property
     def state(self) -> dict[str, Any]:
@@ -74,11 +81,9 @@ class MultiOptimizer(mlx.optimizers.Optimizer):
     def state(self, state: dict[str, Any]) -> None:
         if len(state.get("states", ())) != len(self.optimizers):
             raise RecordError(f'expected {len(self.optimizers)} states under "states"')
-        self._set_states(state["states"])
-
-    def _set_states(self, states: Sequence[dict[str, Any]]) -> None:
-        for optimizer, state in zip(self.optimizers, states, strict=False):
-            optimizer.state = state
+        with self._transaction():
+            for optimizer, own in zip(self.optimizers, state["states"], strict=True):
+                optimizer.state = own
         self._state["states"] = [optimizer.state for optimizer in self.optimizers]
 
     @property
@@ -89,26 +94,37 @@ class MultiOptimizer(mlx.optimizers.Optimizer):
     @property
     def learning_rate(self) -> mx.array:
         """The first optimizer's rate. Setting it keeps the ratios of the rates."""
-        return self.optimizers[0].learning_rate
+        # A copy, or `learning_rate *= 0.5` would change the first rate before the ratios are read.
+        return self.optimizers[0].learning_rate * 1
 
     @learning_rate.setter
     def learning_rate(self, rate: Rate) -> None:
-        if not self._rates[0]:
-            raise ValueError("the first optimizer's rate began at 0, so the rates have no ratios")
-        for optimizer, initial in zip(self.optimizers, self._rates, strict=True):
-            ratio = initial / self._rates[0]
+        self._read_ratios()
+        for optimizer, ratio in zip(self.optimizers, self._ratios, strict=True):
             optimizer.learning_rate = (
                 (lambda step, ratio=ratio: rate(step) * ratio) if callable(rate) else rate * ratio
             )
 
+    def _read_ratios(self) -> None:
+        """While the first rate is 0, the ratios from before hold. So do those that only rounded."""
+        first, *_ = rates = [float(optimizer.learning_rate) for optimizer in self.optimizers]
+        if first and not np.allclose(np.divide(rates, first), self._ratios, rtol=1e-6, atol=0):
+            self._ratios = [rate / first for rate in rates]
+
+    def _check_ours(self) -> None:
+        if not all(isinstance(optimizer, RuleOptimizer) for optimizer in self.optimizers):
+            raise TypeError("save and load need every part to be an optimizer of mlx_backend")
+
     def save(self, path: FilePath, model: Tree = None, precision: Precision | None = None) -> None:
         """Write the runs of all optimizers to one file. See `RuleOptimizer.save`."""
+        self._check_ours()
         models = [model] + [None] * len(self.filters)
         pairs = zip(self.optimizers, models, strict=True)
         refopt.save(path, [optimizer.checkpoint(model) for optimizer, model in pairs], precision)
 
     def load(self, path: FilePath, model: Tree = None, keep_hyperparameters: bool = False) -> None:
         """Go on from a file that `save` wrote. See `RuleOptimizer.load`."""
+        self._check_ours()
         with blaming(path):
             items = read_item(path, copy=False)
             if not isinstance(items, list) or len(items) != len(self.optimizers):
@@ -119,7 +135,6 @@ class MultiOptimizer(mlx.optimizers.Optimizer):
                 )
                 for i, (optimizer, item) in enumerate(zip(self.optimizers, items, strict=True))
             ]
+        self._read_ratios()  # in case the saved rates are 0
         for commit in commits:
             commit()
-        if self.learning_rate.item():
-            self._rates = [optimizer.learning_rate.item() for optimizer in self.optimizers]

@@ -79,6 +79,7 @@ class RuleOptimizer(Arithmetic, Checkpointing, mlx.optimizers.Optimizer):
         )
         self._plans: dict[tuple[Any, ...], Plan] = {}
         self._place: Place | None = None
+        self._patterns_checked = False
         self._sharding = Sharding(shard_state, distributed_group)
 
     def __init_subclass__(cls, **kwargs: Any) -> None:
@@ -100,7 +101,11 @@ class RuleOptimizer(Arithmetic, Checkpointing, mlx.optimizers.Optimizer):
         It is optional, except after freezing or unfreezing under a step that you compiled.
         """
         leaves = trees.flatten(trainable(parameters))
-        self._ledger.admit(self._examine(leaves, dict.fromkeys(leaves), parameters)[0])
+        members = self._examine(leaves, dict.fromkeys(leaves), parameters)[0]
+        # Any other tree may lack frozen parameters, so its patterns wait for the first step.
+        if isinstance(parameters, mlx.nn.Module):
+            self._check_patterns(parameters)
+        self._ledger.admit(members)
         self._ledger.invalidate()
 
     def apply_gradients(self, gradients: Tree, parameters: Tree) -> Tree:
@@ -115,6 +120,7 @@ class RuleOptimizer(Arithmetic, Checkpointing, mlx.optimizers.Optimizer):
         leaves = {path: x for path, x in zip(paths, xs, strict=True) if x is not None}
         trees.check_gradients_have_parameters(paths, leaves)
         members, xs = self._examine(leaves, dict(zip(paths, gs, strict=True)), parameters)
+        self._check_patterns(parameters)
         with self._ledger.transaction():
             self._ledger.admit(members)
             kind = ShardedPlan if self._sharding.cuts else Plan
@@ -124,6 +130,12 @@ class RuleOptimizer(Arithmetic, Checkpointing, mlx.optimizers.Optimizer):
         self._plans = dict(current[-MAX_PLANS:]) | {structure: plan}
         return shaped_like(gradients, iter(new))
 
+    def _check_patterns(self, parameters: Tree) -> None:
+        if not self._patterns_checked:
+            paths = trees.flatten(parameters)
+            self.settings.check_patterns([*paths, *self._sharding.wrapped.values()])
+            self._patterns_checked = True
+
     def _examine(
         self, leaves: dict[str, Any], gradients: dict[str, Any], parameters: Tree
     ) -> tuple[list[Member], list[mx.array]]:
@@ -131,9 +143,6 @@ class RuleOptimizer(Arithmetic, Checkpointing, mlx.optimizers.Optimizer):
         sharding = self._sharding
         sharding.inspect(parameters)
         known = self._ledger.members | (sharding.wholes if sharding.cuts else {})
-        if not known:
-            paths = trees.flatten(parameters)
-            self.settings.check_patterns([*paths, *sharding.wrapped.values()])
         members, xs = [], []
         for path, x in leaves.items():
             with naming(path):
@@ -158,6 +167,15 @@ class RuleOptimizer(Arithmetic, Checkpointing, mlx.optimizers.Optimizer):
     def settings(self) -> refopt.Optimizer:
         """The rule, groups and clipping, as the reference's optimizer."""
         return self._ledger.settings
+
+    @property
+    def groups(self) -> tuple[refopt.Group, ...]:
+        """The groups. They are fixed on construction."""
+        return self.settings.groups
+
+    def transaction(self) -> contextlib.AbstractContextManager[None]:
+        """A block whose steps and assignments of state are undone if it raises."""
+        return self._ledger.transaction()
 
     @property
     def state(self) -> dict[str, Any]:
@@ -214,6 +232,10 @@ class RuleOptimizer(Arithmetic, Checkpointing, mlx.optimizers.Optimizer):
         if not is_setting or name == "learning_rate":
             super().__setattr__(name, value)
             return
+        if "_ledger" not in vars(self):
+            return  # a subclass has set it before `__init__`, which sets it anew, as MLX's does
+        if name == "manifold" and self._ledger.members:
+            raise ValueError("the manifold cannot change once there is state on it")
         changed: Any = dataclasses.replace(getattr(self.settings, part), **{name: spec_of(value)})
         if changed != getattr(self.settings, part):
             settings = dataclasses.replace(self.settings, **{part: changed})

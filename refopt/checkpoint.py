@@ -13,11 +13,16 @@ from refopt.validation import Count
 
 @dataclass(frozen=True)
 class Slot(Recordable):
-    """The shape, dtype and group number of a parameter that has state."""
+    """The shape, dtype and group number of a parameter that has state.
+
+    `cohort` and `sparse` let the backend pack it as before, and so sum in the same order.
+    """
 
     shape: tuple[Count, ...]
     dtype: Literal["float64", "float32", "bfloat16", "float16"]
     group: Count | None = None
+    cohort: Count | None = None
+    sparse: bool = False
 
     def __post_init__(self) -> None:
         super().__post_init__()

@@ -141,3 +141,46 @@ def test_saving_copies_no_array(tmp_path):
     resident = mx.get_active_memory()
     optimizer.save(tmp_path / "run", model)
     assert mx.get_peak_memory() - resident < model.layers[0].nbytes
+
+
+def test_a_checkpoint_keeps_its_values_when_the_model_is_edited():
+    model = module(w=mx.ones((64, 64)) * 2)
+    kept = optim.SGD().checkpoint(model)
+    model.w *= 0
+    mx.eval(model.state)
+    assert np.all(kept.parameters["w"] == 2)
+
+
+def test_a_resumed_run_packs_and_so_sums_as_before(tmp_path):
+    mx.random.seed(0)
+    parameters, (first, second) = (
+        {k: mx.random.normal((n,)) for k, n in zip("abc", (50, 70, 90), strict=True)},
+        (optim.SGD(0.1, max_grad_norm=1.0) for _ in range(2)),
+    )
+    for paths in ("b", "ac"):
+        first.apply_gradients({path: parameters[path] for path in paths}, parameters)
+    first.save(tmp_path / "run")
+    second.load(tmp_path / "run")
+    for _ in range(20):
+        gradients = tree_map(lambda x: mx.random.normal(x.shape), parameters)
+        assert same_bits(
+            *(snapshot(o.apply_gradients(gradients, parameters)) for o in (first, second))
+        )
+
+
+def test_predicates_see_the_dtype_on_loading_and_a_changed_one_is_reported(tmp_path):
+    def build(dtype):
+        return optim.SGD(0.5, groups=[optim.Group(lambda _, x: x.dtype == dtype, lr_scale=0)])
+
+    model, saved, kept = (
+        module(a=mx.ones(2), b=mx.ones(2, mx.bfloat16)),
+        build(mx.bfloat16),
+        build(mx.bfloat16),
+    )
+    saved.update(model, ones_for(model))
+    saved.save(tmp_path / "run")
+    kept.load(tmp_path / "run", keep_hyperparameters=True)
+    kept.update(model, ones_for(model))
+    assert (model.a[0], model.b[0]) == (0, 1)
+    with pytest.warns(match="'a' stays in the group"):
+        build(mx.float32).load(tmp_path / "run")

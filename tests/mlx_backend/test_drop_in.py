@@ -263,3 +263,68 @@ def test_streams_threads_and_copies_change_no_value():
     (thread := threading.Thread(target=step, args=[copies[1]])).start()
     thread.join()
     assert same_bits(results[0], results[1]) and same_bits(results[0], results[2])
+
+
+def pair():
+    return {"w": mx.ones((2, 2)), "b": mx.ones(2)}
+
+
+def test_multi_optimizer_keeps_the_ratios_that_its_parts_have_now():
+    parts = [optim.SGD(0.0), optim.SGD(0.0)]
+    multi = optim.MultiOptimizer(parts, [optim.not_a_matrix])
+    multi.learning_rate = 0.5
+    parts[1].learning_rate = 0.125
+    multi.learning_rate *= 0.5
+    assert [part.learning_rate for part in parts] == [0.25, 0.0625]
+    sparse = pair() | {"w": optim.RowGradient(mx.array([0]), mx.ones((1, 2)))}
+    assert multi.apply_gradients(sparse, pair())["w"][:, 0].tolist() == [0.9375, 1]
+
+
+def test_multi_optimizer_takes_a_state_whole_or_not_at_all():
+    first, second = (
+        optim.MultiOptimizer([optim.Adam(), last()], [optim.not_a_matrix])
+        for last in (optim.Lion, optim.Adam)
+    )
+    first.apply_gradients(pair(), pair())
+    with pytest.raises(optim.RecordError):
+        second.state = first.state
+    assert second.step == 0
+
+
+def test_an_assigned_state_joins_the_receivers_groups_and_can_be_a_reset():
+    source, receiver = (
+        optim.SGD(1.0, 0.5),
+        optim.SGD(1.0, 0.5, groups=[optim.Group("b", lr_scale=0)]),
+    )
+    source.apply_gradients(pair(), pair())
+    receiver.state = source.state
+    assert [x.max() for x in receiver.apply_gradients(pair(), pair()).values()] == [-0.5, 1]
+    receiver.state = {"step": mx.array(0), "learning_rate": mx.array(0.5)}
+    assert receiver.apply_gradients(pair(), pair())["w"].max() == 0.5
+
+
+def test_state_can_be_an_argument_of_a_compiled_step():
+    optimizer = optim.SGD(1.0, 0.5)
+
+    @mx.compile
+    def step(parameters, state):
+        optimizer.state = state
+        return optimizer.apply_gradients(pair(), parameters), optimizer.state
+
+    run = pair(), tree_map(lambda a: a, optimizer.state)
+    for _ in range(3):
+        run = step(*run)
+    assert run[0]["b"][0] == -3.25
+
+
+def test_a_resized_parameter_needs_init_and_a_frozen_group_is_no_typo():
+    model, optimizer = network(), optim.Adam(0.1, groups=[optim.Group("layers.0.*")])
+    model.layers[0].freeze()
+    optimizer.init(model.trainable_parameters())
+    optimizer.update(model, ones_for(model))
+    model.layers[3].bias = mx.zeros(5)
+    with pytest.raises(ValueError, match="`init` starts it afresh"):
+        optimizer.update(model, ones_for(model))
+    optimizer.init(model)
+    optimizer.update(model, ones_for(model))
+    assert model.layers[3].bias.tolist() == pytest.approx([-0.1] * 5)

@@ -52,7 +52,7 @@ def expected(tmp_path_factory):
 def assert_same_runs(folder, expected):
     for name, run in expected.items():
         got = refopt.load(folder / name)
-        assert (got.state.step, got.slots) == (19, run.slots)
+        assert (got.state.step, got.slots.keys()) == (19, run.slots.keys())
         for path, x in run.parameters.items():
             # Each rank numbers its own elements for stochastic rounding, so that differs by chance.
             tolerance = 0.04 if name.startswith("int8") else 2e-6
