@@ -1,7 +1,7 @@
 """Names what a failing target does: a catalogued mistake, or another library's dialect.
 
-A candidate is named only if it reproduces the target's output on every case that it changes,
-those that the target passed included. It need not explain every failure: there may be two bugs.
+A mistake is named only if it reproduces the target's output on every case that the target passed,
+and on most of the failed ones that it changes: there may be a second bug on top.
 """
 
 from collections import defaultdict
@@ -82,15 +82,18 @@ def _diagnosis(target: str, subject: str, results: list[Result]) -> Diagnosis:
 
 
 def _explained(failed: list[Result]) -> set[str]:
-    """The failures that the reference now shares, or none if it goes wrong in another way."""
-    ids = set()
+    """The failures that the reference now shares, unless it often goes wrong in other ways."""
+    ids: set[str] = set()
+    otherwise = 0
     for result in failed:
         candidate = _outputs(result.case.request)
         if _reproduces(candidate, result):
             ids.add(result.case.id)
         elif judge("", result.case, candidate, reads_state=False).status != "passed":
-            return set()
-    return ids
+            otherwise += 1
+            if otherwise > len(ids) + 1:
+                break
+    return ids if len(ids) > otherwise else set()
 
 
 def fitting_dialects(subject: str, results: Sequence[Result]) -> list[str]:

@@ -252,7 +252,28 @@ class Recipes:
     def battery(self, *options: dict[str, Any], matrices: bool = False) -> list[Case]:
         """The cases that every Euclidean rule gets. `options` are the settings worth combining."""
         cases = [*self.in_time(), *self.in_late(), *self.in_use(), *self.in_space(matrices)]
-        cases += self.in_rough(RANKS, {}, *options, needs=["any-rank"])
+        # One shape comes twice, for implementations that batch equal shapes.
+        shapes, everything = (
+            [*RANKS, RANKS[2]],
+            {k: v for chosen in options for k, v in chosen.items()},
+        )
+        cases += self.in_rough(shapes, {}, *options, needs=["any-rank"])
+        own = self.kind().settings().items() - refopt.Rule().settings().items()
+        flipped = {name: not value for name, value in own if isinstance(value, bool)}
+        variants = {"all-options": everything, "all-switches": everything | flipped}
+        for name, chosen in variants.items():
+            if chosen not in options:
+                cases.append(
+                    self.case(
+                        f"rough-{name}",
+                        "zero-rate-skipped",
+                        shapes=shapes,
+                        steps=6,
+                        rough=True,
+                        needs=["any-rank", "any-combination"],
+                        **chosen,
+                    )
+                )
         return cases if self.kind.WHOLE_TENSOR else [*cases, self.rows()]
 
     def on(self, manifold: refopt.Manifold, shape: Shape) -> "Recipes":

@@ -81,7 +81,10 @@ MISTAKES = [
 def cases() -> list[Case]:
     r = Recipes(refopt.Adafactor, {"decay_rate": -1 / 2})
     return [
-        *r.battery({"weight_decay": 1 / 2}, {"beta_1": 3 / 4, "scale_parameter": False}),
+        *r.battery(
+            {"weight_decay": 1 / 2},
+            {"beta_1": 3 / 4, "scale_parameter": False, "eps": (2**-23, 1 / 4)},
+        ),
         r.case(
             "factors",
             "adafactor-rows-not-normalized adafactor-step-not-relative adafactor-update-always-scaled",

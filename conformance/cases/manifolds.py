@@ -24,7 +24,7 @@ MANIFOLDS: list[tuple[refopt.Manifold, Shape]] = [
 
 # With settings that are not the defaults: one point, and a batch of two axes.
 CURVED: list[tuple[refopt.Manifold, list[Shape]]] = [
-    (Sphere(), [(3,), (2, 2, 4)]),
+    (Sphere(), [(3,), (3,), (2, 2, 4)]),
     (PoincareBall(c=1 / 4), [(3,), (2, 2, 4)]),
     (Lorentz(k=4), [(3,), (2, 2, 4)]),
     (Stiefel(), [(3, 3), (2, 2, 4, 2)]),

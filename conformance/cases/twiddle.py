@@ -54,7 +54,7 @@ def cases() -> list[Case]:
     return [
         *r.in_time("adam/"),
         *r.in_late("adam/"),
-        *r.in_rough([(8,), (2, 3, 2)], {"grad_clip": 2.0}, prefix="adam/"),
+        *r.in_rough([(8,), (8,), (2, 3, 2)], {"grad_clip": 2.0}, prefix="adam/"),
         r.case("adam/angles", "twiddle-no-conjugate twiddle-not-normalized t-off-by-one"),
         r.case(
             "adam/pair",

@@ -63,7 +63,8 @@ class TorchRun(Run):
         names = {name: ours for ours, name in TORCH_MOMENTS.items()}
         state = {names.get(k, k): to_numpy(v) for k, v in theirs.items() if torch.is_tensor(v)}
         # Its SGD and Muon count no steps, so a count there is the one that was put in.
-        return {k: v for k, v in state.items() if k != "step" or "velocity" not in state}
+        counts = not self.request["rule"].endswith(("SGD", "Muon"))
+        return {name: value for name, value in state.items() if counts or name != "step"}
 
     def step(self, learning_rate: float, step: dict[str, Any]) -> dict[str, Array]:
         for group in self.optimizer.param_groups:

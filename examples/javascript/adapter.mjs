@@ -11,6 +11,7 @@ const FEATURES = [
   "float64",
   "weight_decay",
   "any-rank",
+  "any-combination",
   "set-state",
   "read-state",
   "missing-gradient",

@@ -93,7 +93,7 @@ class Lorentz(Manifold):
     def gradient_and_square(self, x: mx.array, g: mx.array) -> tuple[mx.array, mx.array]:
         """The first coordinate of this gradient is wrong. No map reads it."""
         s, k = x[..., 1:], self._k
-        radius, along, across = _split(s, g[..., 1:])
+        radius, along, across, _ = _split(x, g)
         time = self._time(s)
         share = (radius * along + time * g[..., :1]) / k
         radial = along * time + radius * g[..., :1]
@@ -102,19 +102,13 @@ class Lorentz(Manifold):
     def move(self, x: mx.array, v: mx.array, scale: mx.array) -> tuple[mx.array, mx.array]:
         """All of it happens in the plane of x and v, so it is worked out on numbers per point."""
         k, x0 = self._k, self._time(x[..., 1:])
-        radius, along, across = _split(x[..., 1:], v[..., 1:])
+        radius, along, across, rest = _split(x, v)
         a, b = self._geodesic(mx.abs(scale) * mx.sqrt(across + k * mx.square(along / x0)))
         b = b * scale
         ahead, aside = a * radius + b * along, b * b * across
         reach = mx.sqrt(ahead * ahead + aside)
         shrink = self._shrink(reach)
-        a, b, ahead, reach, aside = (
-            a * shrink,
-            b * shrink,
-            ahead * shrink,
-            reach * shrink,
-            aside * shrink * shrink,
-        )
+        b, ahead, reach, aside = b * shrink, ahead * shrink, reach * shrink, aside * shrink * shrink
         y0 = mx.sqrt(k + reach * reach)
         # reach − ahead, and the sinh of the change of radius, both without cancellation.
         lag = mx.where(ahead > 0, aside / (reach + mx.abs(ahead)), reach - ahead)
@@ -122,9 +116,17 @@ class Lorentz(Manifold):
         product = b * across + along * (k * sinh / x0 - lag)
         share = product / (k + k * mx.sqrt(1 + sinh * sinh) + radius * lag)
         v0 = (ahead * (along + share * radius) + b * across + share * reach * reach) / y0
-        first = mx.arange(x.shape[-1]) == 0
-        a, b, y0, v0, of_v, of_x = map(per_point, (a, b, y0, v0, 1 + share * b, share * (1 + a)))
-        return mx.where(first, y0, a * x + b * v), mx.where(first, v0, of_v * v + of_x * x)
+        # In terms of x and v themselves, a long step inward would cancel to noise.
+        t = per_point(ratio(ahead, radius, 0)) * x + per_point(b) * rest
+        of_x = ratio(along + share * (radius + ahead), radius, 0)
+        w = per_point(of_x) * x + per_point(1 + share * b) * rest
+        # What noise is left must not take the point off the manifold, so it is measured once more.
+        length = mx.sqrt(dot(t[..., 1:], t[..., 1:]))
+        shrink, first = self._shrink(length), mx.arange(x.shape[-1]) == 0
+        y = mx.where(
+            first, per_point(mx.sqrt(k + mx.square(shrink * length))), per_point(shrink) * t
+        )
+        return y, mx.where(first, per_point(v0), w)
 
     def log(self, x: mx.array, y: mx.array) -> mx.array:
         s, t = x[..., 1:], y[..., 1:]
@@ -151,9 +153,8 @@ class Lorentz(Manifold):
         return x, self._tangent(x[..., 1:], v[..., 1:])
 
 
-def _split(s: mx.array, u: mx.array) -> tuple[mx.array, mx.array, mx.array]:
-    """‖s‖, the length of u along s, and the squared length of the rest of u."""
-    square, product = dot(s, s), dot(s, u)
-    rest = u - per_point(ratio(product, square, 0)) * s
-    radius = mx.sqrt(square)
-    return radius, ratio(product, radius, 0), mx.square(rest).sum(-1, keepdims=True)
+def _split(x: mx.array, u: mx.array) -> tuple[mx.array, mx.array, mx.array, mx.array]:
+    """In space: ‖x‖, the length of u along x, the rest's squared length, and that rest."""
+    square, product = dot(x[..., 1:], x[..., 1:]), dot(x[..., 1:], u[..., 1:])
+    rest, radius = u - per_point(ratio(product, square, 0)) * x, mx.sqrt(square)
+    return radius, ratio(product, radius, 0), dot(rest[..., 1:], rest[..., 1:]), rest

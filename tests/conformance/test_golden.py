@@ -29,7 +29,7 @@ def test_the_schema_can_reject():
     validate("request", cbor.encode(request))
     for broken in (
         {"dtype": "int8"},
-        {"parameters": {"w": [1.0]}},
+        {"parameters": {"w": "x"}},
         {"steps": []},
         {"state": {"w": {"step": "1"}}},
     ):

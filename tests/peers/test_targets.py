@@ -19,11 +19,12 @@ CAUSES = {
         "*fused*transposed-*",
         "*fused*sgd/late-parameter",
         "*muon/*",
+        "*foreach*sgd/nesterov",
         "*rmsprop/negative-variance",
     ],
     "optax": [*EVERYONE, "*adafactor/float64"],
     "keras": EVERYONE,
-    "mlx.optimizers": [*EVERYONE, "*muon/convolution", "*muon/ranks"],
+    "mlx.optimizers": [*EVERYONE, "*muon/convolution", "*muon/ranks", "*muon/rough*"],
     "geoopt": [
         "*riemannian-sgd/*",
         "*adam/lorentz/*",

@@ -42,6 +42,7 @@ def test_a_killed_save_leaves_a_whole_file(tmp_path):
 @pytest.mark.parametrize("rule", ["RiemannianAdam", "RiemannianSGD"])
 def test_ten_thousand_steps_stay_on_the_manifold(spec, shape, rule):
     """Four rates, each under random gradients and under a loss that pushes outward for ever."""
+    shape = (50, 5) if isinstance(spec, refopt.Lorentz) else shape  # its worst steps are rare
     rates, manifold = [1e-3, 0.1, 1, 10], counterpart(spec)
     settings = {"momentum": 0.9} if rule == "RiemannianSGD" else {}
     groups = [optim.Group(f"{i}.*", lr_scale=rate) for i, rate in enumerate(rates)]
