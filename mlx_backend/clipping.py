@@ -9,7 +9,7 @@ from mlx_backend.storage import widened
 from refopt.trees import Tree, flatten
 
 FOLD = 8
-REMAINDER = 2048  # folding a tensor further costs more kernels than it saves bytes
+REMAINDER = 1 << 15  # folding a tensor further costs more kernels than it saves bytes
 
 
 def _folded(a: mx.array) -> mx.array:

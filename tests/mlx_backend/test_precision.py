@@ -136,7 +136,7 @@ def test_bytes_per_parameter(state_dtype, size):
 
 
 @given(
-    st.lists(st.integers(1, 20_000), min_size=1, max_size=4),
+    st.lists(st.integers(1, 70_000), min_size=1, max_size=4),
     st.sampled_from([1e-30, 1e-15, 1.0, 1e18, 1e30]),
 )
 def test_the_norm_is_right_at_any_scale(sizes, scale):
