@@ -16,6 +16,7 @@ MAX_PAIRS = 20_000_000
 HEADERS = [("child", "parent"), ("hyponym", "hypernym")]
 
 Edges = list[tuple[str, str]]
+Rows = list[tuple[int, list[str]]]  # each with its line number
 
 
 class Hierarchy(NamedTuple):
@@ -31,18 +32,15 @@ def read_edges(path: Path) -> Edges:
     text = charset_normalizer.from_path(path, cp_isolation=["utf_8", "utf_16", "cp1252"]).best()
     if text is None:
         raise ValueError("it is not text")
-    rows = max((_rows(str(text), separator) for separator in "\t;,| "), key=_count_of_pairs)
-    for position, (_, cells) in enumerate(rows):
-        if (names := tuple(cell.lower() for cell in cells)) in HEADERS or names[::-1] in HEADERS:
-            order = 1 if names in HEADERS else -1
-            rows = [(line, row[::order]) for line, row in rows[position + 1 :] if row != cells]
-            break
-    else:
-        if (
-            len(rows) > 1
-            and len(rows[0][1]) == 2
-            and set(rows[0][1]).isdisjoint(n for _, row in rows[1:] for n in row)
-        ):
+    readings = [_rows(str(text), separator) for separator in "\t;,| "]
+    rows = next((found for found in map(_below_header, readings) if found is not None), None)
+    if rows is None:
+        rows = max(
+            ([(line, [*filter(None, cells)]) for line, cells in r] for r in readings),
+            key=_count_of_pairs,
+        )
+        others = {name for _, cells in rows[1:] for name in cells}
+        if others and len(rows[0][1]) == 2 and others.isdisjoint(rows[0][1]):
             raise ValueError(
                 f"line {rows[0][0]} shares no name with the rest. If it is a header, write "
                 "child and parent there; if not, add that header above it"
@@ -53,7 +51,7 @@ def read_edges(path: Path) -> Edges:
     return [(child, parent) for _, (child, parent) in rows]
 
 
-def _rows(text: str, separator: str) -> list[tuple[int, list[str]]]:
+def _rows(text: str, separator: str) -> Rows:
     reader = csv.reader(io.StringIO(text, newline=None), delimiter=separator, skipinitialspace=True)
     rows = []
     for row in reader:
@@ -65,7 +63,21 @@ def _rows(text: str, separator: str) -> list[tuple[int, list[str]]]:
     return rows
 
 
-def _count_of_pairs(rows: list[tuple[int, list[str]]]) -> int:
+def _below_header(rows: Rows) -> Rows | None:
+    """The columns that a header names, if there is one."""
+    for position, (_, header) in enumerate(rows):
+        titles = [cell.lower() for cell in header]
+        for names in HEADERS:
+            if set(names) <= set(titles):
+                columns = [titles.index(name) for name in names]
+                body = [(line, cells) for line, cells in rows[position + 1 :] if cells != header]
+                return [
+                    (line, [cells[i] for i in columns if i < len(cells)]) for line, cells in body
+                ]
+    return None
+
+
+def _count_of_pairs(rows: Rows) -> int:
     return sum(len(cells) == 2 for _, cells in rows)
 
 

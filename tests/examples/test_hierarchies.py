@@ -13,6 +13,7 @@ EDGES = [("café", "place"), ("sea lion", "seal"), ("seal", "place")]
         "\ufeffChild;Parent\r\n\r\ncafé;place\r\n;\r\nsea lion; seal\r\nseal;place".encode(),
         'My tree, 2026\n\nPARENT,CHILD,\nplace,café,\nseal,"sea lion",\nplace,seal,\n'.encode(),
         "café\tplace\rsea lion\tseal\rseal\tplace".encode("utf-16"),
+        "id,child,,parent,note\n1,café,,place\n2,sea lion,,seal,x\n3,seal,,place,".encode(),
         "café,place\nsea lion,seal\nseal,place".encode("cp1252"),
         'café   place\n"sea lion"  seal\nseal place\n'.encode(),
     ],
