@@ -58,7 +58,7 @@ MISTAKES = [
             "clip-norm-in-16-bits",
             "The norm is summed in bfloat16, where the sum stops growing.",
             "np.sum((elements / largest) ** 2)",
-            "float(np.cumsum(((elements / largest) ** 2).astype('bfloat16'))[-1])",
+            "float(sum((b := ((elements / largest) ** 2).astype('bfloat16'))[1:], b[0]))",
         ),
     ),
     *mistakes_in(
