@@ -51,12 +51,16 @@ SETTINGS = {
 }
 
 
-def assert_agrees(peer, recipes, data, tolerance=1e-10):
-    name, rate = str(data.draw(st.integers(0, 999))), data.draw(st.floats(1e-3, 0.1))
+def drawn(data):
+    """A name, which seeds the inputs, and a rate."""
+    return str(data.draw(st.integers(0, 999))), data.draw(st.floats(1e-3, 0.1))
+
+
+def assert_agrees(peer, recipes, name, rate):
     request = in_dialect(recipes.case(name, "", dtype="float64", steps=20, rate=rate).request, peer)
     expected, got = outputs(request), refopt.trees.flatten(open_targets(peer)[0].run(request))
     for path in expected.keys() & got.keys() - {"gradients.w"} | {"parameters.w"}:
-        np.testing.assert_allclose(got[path], expected[path], tolerance, tolerance, err_msg=path)
+        np.testing.assert_allclose(got[path], expected[path], 1e-10, 1e-10, err_msg=path)
 
 
 @pytest.mark.parametrize("rule", SETTINGS)
@@ -65,19 +69,27 @@ def test_torch_to_1e_10(rule, data):
     settings = data.draw(st.fixed_dictionaries(SETTINGS[rule]))
     if rule == "SGD":
         settings |= data.draw(st.sampled_from([{}, {"nesterov": True}, {"dampening": 0.3}]))
-    assert_agrees("torch", Recipes(rules()[rule], settings), data)
+    assert_agrees("torch", Recipes(rules()[rule], settings), *drawn(data))
 
 
-@pytest.mark.parametrize(("manifold", "shape"), [*MANIFOLDS, (refopt.Euclidean(), (3, 2))], ids=str)
+@pytest.mark.parametrize(
+    ("manifold", "shape"),
+    [*(m for m in MANIFOLDS if not isinstance(m[0], refopt.Lorentz)), (refopt.Euclidean(), (3, 2))],
+    ids=str,
+)
 @given(data=st.data())
 def test_geoopt_to_1e_10(manifold, shape, data):
     settings = data.draw(st.fixed_dictionaries(ADAM | {"stabilize": st.none() | st.integers(1, 7)}))
-    # On Lorentz, geoopt takes no step shorter than 1e-4, and its transport loses half its digits
-    # on short ones. On a long step, the test below holds each of its maps to 1e-10.
-    tolerance = 1e-5 if isinstance(manifold, refopt.Lorentz) else 1e-10
     assert_agrees(
-        "geoopt", Recipes(refopt.RiemannianAdam, settings).on(manifold, shape), data, tolerance
+        "geoopt", Recipes(refopt.RiemannianAdam, settings).on(manifold, shape), *drawn(data)
     )
+
+
+@pytest.mark.parametrize("amsgrad", [False, True])
+def test_geoopt_to_1e_10_on_long_lorentz_steps(amsgrad):
+    """It takes no step shorter than 1e-4, and its transport loses most digits on short ones."""
+    recipes = Recipes(refopt.RiemannianAdam, {"amsgrad": amsgrad, "weight_decay": 0.1})
+    assert_agrees("geoopt", recipes.on(refopt.Lorentz(k=1.5), (3, 5)), "long", 0.1)
 
 
 @pytest.mark.parametrize(("manifold", "shape"), MANIFOLDS, ids=str)
