@@ -1,7 +1,6 @@
 from dataclasses import replace
 
 import numpy as np
-import pycddl
 import pytest
 
 import refopt
@@ -16,6 +15,7 @@ FILES = sorted(golden.GOLDEN.glob("*.cbor"))
 
 
 def validate(rule, data):
+    pycddl = pytest.importorskip("pycddl", reason="it has no wheel for Python 3.14")
     pycddl.Schema(f"root = {rule}\n{SCHEMA}").validate_cbor(data)
 
 
@@ -33,7 +33,7 @@ def test_the_schema_can_reject():
         {"steps": []},
         {"state": {"w": {"step": "1"}}},
     ):
-        with pytest.raises(pycddl.ValidationError):
+        with pytest.raises(Exception, match="error validating"):
             validate("request", cbor.encode(request | broken))
 
 
