@@ -5,9 +5,9 @@ from typing import Annotated, Any
 
 import ml_dtypes
 import numpy as np
-from numpy.typing import NDArray
 
-Array = NDArray[Any]
+# Not `NDArray`, which NumPy 2.5 makes an alias that validation cannot see through.
+Array = np.ndarray[Any, np.dtype[Any]]
 Shape = tuple[int, ...]
 
 # A second moment is never negative and ends up under a division, so narrow storage
