@@ -4,6 +4,8 @@ A mistake is named only if it reproduces the target's output on every case that 
 and on most of the failed ones that it changes: there may be a second bug on top.
 """
 
+import inspect
+import sys
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
@@ -16,9 +18,10 @@ from conformance import cases
 from conformance.case import Case, Request
 from conformance.expectations import outputs
 from conformance.judge import Result, judge, shares
+from conformance.mistakes import Mistake
 from conformance.requests import in_dialect
 from refopt.arrays import Array
-from refopt.rule import rules
+from refopt.rule import blank_state_of, rules
 
 # A candidate's values are not those that a case's tolerance was derived for, so its own rounding
 # is allowed for: this share of how far it is from the expected value.
@@ -67,7 +70,7 @@ def _diagnosis(target: str, subject: str, results: list[Result]) -> Diagnosis:
     # A wrong candidate is soonest found out by a short case.
     failed.sort(key=lambda result: len(result.case.request.get("steps", ())))
     explained = {}
-    for mistake in cases.catalogue().values():
+    for mistake in _within_reach(failed):
         with mistake.planted():
             if (ids := _explained(failed)) and (not passed or fits(passed)):
                 explained[mistake.id] = ids
@@ -79,6 +82,19 @@ def _diagnosis(target: str, subject: str, results: list[Result]) -> Diagnosis:
     dialects = fitting_dialects(subject, results) if failed else []
     left = [r.case.id for r in failed if not any(r.case.id in ids for ids in explained.values())]
     return Diagnosis(target, subject, mistakes, dialects, [] if dialects else left)
+
+
+def _within_reach(failed: list[Result]) -> list[Mistake]:
+    """The mistakes in functions that these cases call. No other can explain them."""
+    called, previous = set(), sys.getprofile()
+    blank_state_of.cache_clear()
+    sys.setprofile(lambda frame, event, argument: called.add(frame.f_code))
+    try:
+        for result in failed:
+            _outputs(result.case.request)
+    finally:
+        sys.setprofile(previous)
+    return [m for m in cases.catalogue().values() if inspect.unwrap(m.function).__code__ in called]
 
 
 def _explained(failed: list[Result]) -> set[str]:
