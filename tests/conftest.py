@@ -1,5 +1,7 @@
 import os
 
+import mlx.core as mx
+import pytest
 from hypothesis import HealthCheck, settings
 
 # The tests are about float32, and some GPUs multiply matrices with 11 bits unless told not to.
@@ -14,3 +16,8 @@ settings.register_profile(
     suppress_health_check=[HealthCheck.too_slow],
 )
 settings.load_profile("seeded")
+
+
+@pytest.fixture(autouse=True)
+def seeded():
+    mx.random.seed(0)
