@@ -3,6 +3,8 @@
 from dataclasses import dataclass, field
 from typing import Any
 
+import ml_dtypes  # noqa: F401  (cases name their dtype, and this teaches NumPy "bfloat16")
+
 from refopt.arrays import Array
 
 # Raise this whenever an expected value or a tolerance of an existing case changes.

@@ -9,21 +9,21 @@ import numpy as np
 import refopt
 from mlx_backend.ledger import Entry
 from mlx_backend.storage import RESIDUAL, TOP, Fields
-from refopt.arrays import Array, bfloat16
+from refopt.arrays import Array, dtype_named
 from refopt.narrow import Blocks
 
 
 def to_numpy(array: mx.array) -> Array:
     """A view of the array's memory, which keeps its values whatever is done to the array."""
     if array.dtype == mx.bfloat16:
-        return np.asarray(array.view(mx.uint16)).view(bfloat16)
+        return np.asarray(array.view(mx.uint16)).view(dtype_named("bfloat16"))
     # A handle of its own keeps MLX from reusing the buffer after `array *= 2`.
     return np.asarray(array.astype(array.dtype))
 
 
 def from_numpy(array: Array, float64: bool = False) -> mx.array:
     """A copy. Float64, which Metal lacks, becomes float32 unless it is asked for."""
-    if array.dtype == bfloat16:
+    if array.dtype.name == "bfloat16":
         return mx.array(array.view(np.uint16)).view(mx.bfloat16)
     return mx.array(array, mx.float64 if float64 and array.dtype == np.float64 else None)
 

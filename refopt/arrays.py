@@ -3,7 +3,6 @@
 from collections.abc import Sequence
 from typing import Annotated, Any
 
-import ml_dtypes
 import numpy as np
 
 # Not `NDArray`, which NumPy 2.5 makes an alias that validation cannot see through.
@@ -15,8 +14,16 @@ Shape = tuple[int, ...]
 FirstMoment = Annotated[Array, "first moment"]
 SecondMoment = Annotated[Array, "second moment"]
 
-bfloat16 = np.dtype(ml_dtypes.bfloat16)
 FLOATS = ("float64", "float32", "bfloat16", "float16")
+
+
+def dtype_named(name: str) -> np.dtype:
+    """NumPy's dtype of this name, or ml_dtypes' bfloat16."""
+    if name != "bfloat16":
+        return np.dtype(name)
+    import ml_dtypes  # it takes longer to load than all the rest of refopt
+
+    return np.dtype(ml_dtypes.bfloat16)
 
 
 def as_floats(name: str, value: Any) -> Array:

@@ -10,7 +10,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from refopt.arrays import Array, Shape, bfloat16
+from refopt.arrays import Array, Shape
 from refopt.records.items import Recordable
 
 BLOCK = 64
@@ -51,9 +51,9 @@ def random_bits(shape: Shape, step: int, name: str) -> Array:
 def round_stochastically(x: Array, dtype: np.dtype, random: Array) -> Array:
     """One of the two bfloat16 or float16 neighbours of x, so that the mean is x."""
     x = np.asarray(x, np.float32)
-    dropped = 16 if dtype == bfloat16 else 13
+    dropped = 16 if dtype.name == "bfloat16" else 13
     # Subnormal float16s are evenly spaced, just as the normal ones in the binade above are.
-    lift = np.where((dtype != bfloat16) & (abs(x) < FLOAT16_TINY), FLOAT16_TINY, 0)
+    lift = np.where((dtype == np.float16) & (abs(x) < FLOAT16_TINY), FLOAT16_TINY, 0)
     lift = np.copysign(lift, x).astype(np.float32)
     rounded = from_bits((bits_of(x + lift) + (random >> (32 - dropped))) >> dropped << dropped)
     return np.where(np.isfinite(x), rounded - lift, x).astype(dtype)
@@ -62,7 +62,7 @@ def round_stochastically(x: Array, dtype: np.dtype, random: Array) -> Array:
 def split(master: Array, dtype: np.dtype) -> tuple[Array, Array]:
     """A float32 as the nearest 16-bit float and an int16 from which `join` restores the rest."""
     master = np.asarray(master, np.float32)
-    if dtype == bfloat16:
+    if dtype.name == "bfloat16":
         # Ties go away from zero: then the residual fits an int16 and no bit is lost.
         bits = bits_of(np.where(np.isnan(master), np.nan, master))
         nearest = (bits + 0x8000) >> 16 << 16
@@ -77,7 +77,7 @@ def join(x: Array, residual: Array) -> Array:
 
     The user may have edited x since. A residual then moves it by less than its own rounding.
     """
-    if x.dtype == bfloat16:
+    if x.dtype.name == "bfloat16":
         return from_bits(bits_of(x) + np.where((x == 0) & (residual < 0), 0, residual))
     master = (x + residual * _float16_unit(np.nan_to_num(x))).astype(np.float32)
     return np.where(master.astype(x.dtype) == x, master, x)

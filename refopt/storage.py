@@ -11,7 +11,7 @@ from typing import Any, TypeVar
 import numpy as np
 
 from refopt import narrow
-from refopt.arrays import Array, bfloat16
+from refopt.arrays import Array, dtype_named
 from refopt.state import State
 
 S = TypeVar("S", bound=State)
@@ -43,7 +43,7 @@ def store(
             return moment.astype(np.float32)
         random = narrow.random_bits(moment.shape, state.step, name)
         if state_dtype == "bfloat16":
-            return narrow.round_stochastically(moment, bfloat16, random)
+            return narrow.round_stochastically(moment, dtype_named(state_dtype), random)
         return narrow.Blocks.encode(moment, state.moment_orders()[name] == 1, random)
 
     x, residual = np.asanyarray(x), None

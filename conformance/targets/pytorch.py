@@ -12,7 +12,7 @@ import torch
 from conformance import requests
 from conformance.case import Reply, Request
 from conformance.targets.target import CannotRunError, Run, Target
-from refopt.arrays import FLOATS, Array, bfloat16
+from refopt.arrays import FLOATS, Array, dtype_named
 from refopt.interop import TORCH_MOMENTS, TORCH_SETTINGS
 from refopt.rule import rule_named
 
@@ -23,7 +23,7 @@ def to_numpy(tensor: Any) -> Array:
     """A copy."""
     tensor = tensor.detach().cpu()
     if tensor.dtype == torch.bfloat16:
-        return tensor.float().numpy().astype(bfloat16)
+        return tensor.float().numpy().astype(dtype_named("bfloat16"))
     return tensor.numpy().copy()
 
 

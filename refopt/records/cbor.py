@@ -10,7 +10,7 @@ from typing import Any
 import cbor2
 import numpy as np
 
-from refopt.arrays import Array, bfloat16
+from refopt.arrays import Array, dtype_named
 from refopt.records.items import RecordError
 
 Bytes = bytes | memoryview
@@ -24,7 +24,7 @@ TAGS |= {"int8": 72, "int16": 77, "int32": 78, "int64": 79}
 TAGS |= {"float16": 84, "float32": 85, "float64": 86}
 DTYPES = {tag: np.dtype(name).newbyteorder("<") for name, tag in TAGS.items()}
 # RFC 8746 has no tag for these, so they travel as unsigned integers under their name.
-UNTAGGED = {"bfloat16": bfloat16, "bool": np.dtype(bool), "complex64": np.dtype(np.complex64)}
+UNTAGGED = ("bfloat16", "bool", "complex64")
 
 BYTES, TEXT, LIST, MAP, TAG, SIMPLE = range(2, 8)
 
@@ -113,13 +113,13 @@ def _with_named_arrays(item: Any) -> Any:
         return item
     kind = item.get("type")
     if isinstance(kind, str) and kind == "empty":
-        if 0 not in _shape(item["shape"]) or item["dtype"] not in TAGS | UNTAGGED:
+        if 0 not in _shape(item["shape"]) or item["dtype"] not in (*TAGS, *UNTAGGED):
             raise ValueError("not an empty array")
-        return np.empty(item["shape"], UNTAGGED.get(item["dtype"], item["dtype"]))
+        return np.empty(item["shape"], dtype_named(item["dtype"]))
     if isinstance(kind, str) and kind in UNTAGGED:
-        if getattr(item["bits"], "dtype", None) != np.dtype(f"u{UNTAGGED[kind].itemsize}"):
+        if getattr(item["bits"], "dtype", None) != np.dtype(f"u{dtype_named(kind).itemsize}"):
             raise ValueError(f"the bits of {kind} must be unsigned integers of its size")
-        return item["bits"].view(UNTAGGED[kind])
+        return item["bits"].view(dtype_named(kind))
     return {key: _with_named_arrays(entry) for key, entry in item.items()}
 
 

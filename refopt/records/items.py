@@ -3,10 +3,9 @@
 import dataclasses
 from typing import Any, ClassVar, Literal, Self
 
-import ml_dtypes
 import numpy as np
 
-from refopt.arrays import Array, bfloat16
+from refopt.arrays import Array, dtype_named
 from refopt.validation import conform, conform_fields
 
 Precision = Literal["half", "full", "double"]
@@ -104,7 +103,9 @@ def _with_precision(moment: Array, order: int, precision: Precision) -> Array:
     A resumed step is then never longer than it would have been, and a variance s − a² never
     shrinks. No finite value becomes infinite, and no second moment becomes zero.
     """
-    dtype = {"half": bfloat16, "full": np.dtype(np.float32), "double": np.dtype(float)}[precision]
+    import ml_dtypes  # here, for the reason given in `dtype_named`
+
+    dtype = dtype_named({"half": "bfloat16", "full": "float32", "double": "float64"}[precision])
     if dtype.itemsize >= moment.itemsize:
         return moment.astype(dtype)
     limits = ml_dtypes.finfo(dtype)

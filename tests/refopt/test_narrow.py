@@ -1,3 +1,6 @@
+import subprocess
+import sys
+
 import numpy as np
 import pytest
 from hypothesis import given
@@ -6,9 +9,9 @@ from hypothesis.extra.numpy import arrays
 
 import refopt
 from refopt import narrow
-from refopt.arrays import bfloat16
+from refopt.arrays import dtype_named
 
-HALVES = [bfloat16, np.dtype(np.float16)]
+HALVES = [dtype_named("bfloat16"), np.dtype(np.float16)]
 
 
 @given(
@@ -63,3 +66,17 @@ def test_a_narrow_second_moment_decays(state_dtype):
     for _ in range(1000):
         _, state = rule.step(x, 0 * x, state)
     assert refopt.storage.decode(state.exp_avg_sq).mean() == pytest.approx(3.68e-4, rel=0.05)
+
+
+def test_ml_dtypes_is_loaded_only_once_bfloat16_is_needed(tmp_path):
+    script = """
+import sys, numpy as np, refopt
+x = np.ones(3, np.float16)
+_, state = refopt.Adam().step(x, x, refopt.Adam().init(x))
+refopt.save(sys.argv[1], state)
+print(refopt.load(sys.argv[1]).exp_avg.dtype, "ml_dtypes" in sys.modules)
+print(refopt.load(sys.argv[2]).exp_avg.dtype)
+"""
+    refopt.save(tmp_path / "half", refopt.Adam().init(np.ones(3)), precision="half")
+    command = [sys.executable, "-c", script, tmp_path / "full", tmp_path / "half"]
+    assert subprocess.check_output(command, text=True).split() == ["float32", "False", "bfloat16"]
