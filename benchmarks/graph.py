@@ -29,7 +29,7 @@ def kernels_and_bytes(update: Callable[[], object], state: Any, gradients: Any) 
     text = io.StringIO()
     mx.export_to_dot(text, everything=mx.depends(mx.zeros(1), inputs + outputs))
     mx.eval(state)
-    labels = dict(re.findall(r'(\d+) \[label ="(\w+)"', text.getvalue()))
+    labels = dict(re.findall(r'(\d+) \[label ="(\w+)', text.getvalue()))
     reads, writes, needs = defaultdict(list), defaultdict(list), defaultdict(list)
     for array, node in re.findall(r'"(\w+)" -> (\d+)', text.getvalue()):
         reads[node].append(array)
@@ -44,6 +44,10 @@ def kernels_and_bytes(update: Callable[[], object], state: Any, gradients: Any) 
         if (label := labels.get(node)) is None:
             continue
         sizes = [known.get(array, (1.0, 4)) for array in reads[node]] or [(1.0, 4)]
+        if label == "Depends":
+            known |= {
+                out: known.get(out, size) for out, size in zip(writes[node], sizes, strict=False)
+            }
         elements = sum(n for n, _ in sizes) if label == "Concatenate" else max(sizes)[0]
         elements /= (
             len(writes[node]) if label == "Split" else elements if label in REDUCTIONS else 1

@@ -6,7 +6,7 @@ from typing import Any, ClassVar
 import mlx.core as mx
 
 import refopt
-from mlx_backend.scalars import Scalar, literal, scalar
+from mlx_backend.scalars import Scalar, scalar
 from mlx_backend.storage import Moments
 
 Coefficients = SimpleNamespace
@@ -16,9 +16,11 @@ class Arithmetic:
     """A rule's arithmetic, written once for every packing, dtype and device.
 
     `rule` is always the reference's frozen configuration, an instance of `SPEC`.
+    `VECTORIZABLE` says that g++ can vectorize the step: it has one moment, and no square root.
     """
 
     SPEC: ClassVar[type[refopt.Rule[Any]]]
+    VECTORIZABLE: ClassVar[bool] = False
     BY_SPEC: ClassVar[dict[type, type["Arithmetic"]]] = {}
 
     def __init_subclass__(cls, **kwargs: Any) -> None:
@@ -46,8 +48,3 @@ def coefficients_of(rule: refopt.Rule[Any], lr: mx.array, step: mx.array) -> Coe
     """The rule's coefficients for the step with this number, as inputs for its kernel."""
     named = arithmetic_of(rule).coefficients(rule, lr, scalar(step.astype(mx.float32)))
     return Coefficients(**{name: scalar(value) for name, value in named.items()})
-
-
-def after(moment: mx.array, value: mx.array) -> mx.array:
-    """The value, made to depend on a finite moment: only then does one kernel write both."""
-    return value + literal(0, value) * moment

@@ -20,7 +20,7 @@ def _folded(a: mx.array) -> mx.array:
     """
     parts = [widened(part) for part in mx.split(a, FOLD, axis=-1)]
 
-    up, down, one = (literal(value, parts[0]) for value in (1e27, 1e-27, 1))
+    up, down, one = (literal(value, parts[0].dtype) for value in (1e27, 1e-27, 1))
 
     def squares(scale: mx.array | None) -> mx.array:
         terms = [mx.square(part if scale is None else part * scale) for part in parts]
@@ -29,7 +29,7 @@ def _folded(a: mx.array) -> mx.array:
         return terms[0]
 
     plain = squares(None)
-    large, small = plain > literal(1e36, plain), plain < literal(1e-30, plain)
+    large, small = plain > literal(1e36, plain.dtype), plain < literal(1e-30, plain.dtype)
     total = mx.where(large, squares(down), mx.where(small, squares(up), plain))
     return mx.sqrt(total) * mx.where(large, up, mx.where(small, down, one))
 

@@ -11,14 +11,16 @@ from mlx_backend.scalars import literal, scalar
 from refopt.arrays import Shape
 from refopt.narrow import BLOCK, FLOAT16_TINY, FLOAT16_UNIT, LEVEL_SHIFT, TOP_LEVEL, stream_of
 
+ONE_STEP = 1.25 * 2**-24  # this share of any float32 is 0.6 to 1.3 of its last place
+
 
 def _shifted(a: mx.array, bits: int) -> mx.array:
-    return a >> literal(bits, a)
+    return a >> literal(bits, a.dtype)
 
 
 def _mix(h: mx.array) -> mx.array:
-    h = (h ^ _shifted(h, 16)) * literal(0x85EBCA6B, h)
-    h = (h ^ _shifted(h, 13)) * literal(0xC2B2AE35, h)
+    h = (h ^ _shifted(h, 16)) * literal(0x85EBCA6B, h.dtype)
+    h = (h ^ _shifted(h, 13)) * literal(0xC2B2AE35, h.dtype)
     return h ^ _shifted(h, 16)
 
 
@@ -35,42 +37,50 @@ def round_stochastically(x: mx.array, dtype: mx.Dtype, random: mx.array) -> mx.a
     if dtype == mx.bfloat16:
         bits = _shifted(x.view(mx.uint32) + _shifted(random, 16), 16).astype(mx.uint16)
         # A carry out of a NaN whose fraction is all ones would turn it into zero.
-        return mx.where(x == x, bits, literal(0x7FC0, bits)).view(mx.bfloat16)
+        return mx.where(x == x, bits, literal(0x7FC0, bits.dtype)).view(mx.bfloat16)
     tiny = scalar(FLOAT16_TINY)
     lift = (mx.abs(x) < tiny) * tiny * mx.sign(x)
     bits = (x + lift).view(mx.uint32) + _shifted(random, 19)
-    rounded = (bits & literal(0xFFFFE000, bits)).view(mx.float32)
+    rounded = (bits & literal(0xFFFFE000, bits.dtype)).view(mx.float32)
     return mx.where(x == x, rounded - lift, x).astype(dtype)
 
 
 def split(master: mx.array, dtype: mx.Dtype) -> tuple[mx.array, mx.array]:
     """A float32 as the nearest 16-bit float and an int16 from which `join` restores the rest."""
     if dtype == mx.bfloat16:
-        residual = master.view(mx.uint32).astype(mx.int16)
-        # The cast would take a tie to the even neighbour, so a tie is nudged away from zero.
-        tie = residual == literal(-32768, residual)
-        return mx.where(tie, master * literal(1.001, master), master).astype(dtype), residual
+        unit = _last_place(master)
+        residual = (master / unit).astype(mx.int32).astype(mx.int16)
+        # master − residual · unit. The negations are short ways back, as in `in_one_kernel`.
+        return (residual.astype(mx.float32) * -unit - -master).astype(dtype), residual
     x = master.astype(dtype)
-    units = mx.round((master - x) / _float16_unit(x))
-    units = mx.clip(units, literal(-32768, units), literal(32767, units))
-    return x, mx.where(units == units, units, literal(0, units)).astype(mx.int16)
+    units = mx.round((master - x) / (_float16_size(x) * literal(FLOAT16_UNIT)))
+    units = mx.minimum(units, literal(32767))
+    return x, mx.where(units == units, units, literal(0)).astype(mx.int16)
 
 
-def join(x: mx.array, residual: mx.array) -> mx.array:
-    """The float32 that `split` took apart, or one that rounds to x if x was edited since."""
+def join(x: mx.array, residual: mx.array, stages: list[mx.array] | None = None) -> mx.array:
+    """The float32 that `split` took apart, or one that rounds to x if x was edited since.
+
+    `stages` gets what `in_one_kernel` needs to know of the way there.
+    """
     wide, rest = x.astype(mx.float32), residual.astype(mx.float32)
     if x.dtype == mx.float16:
-        master = wide + rest * _float16_unit(x)
+        master = wide + _float16_size(x) * (rest * literal(FLOAT16_UNIT))
         return mx.where(master.astype(x.dtype) == x, master, wide)
-    # Joining the bits would need a view, and so a kernel of its own. x over its significand is
-    # its spacing. Just below a power of two, where the residual borrows, that is half as large.
-    bits, borrow = x.view(mx.int16), _shifted(residual, 15)
-    significand = ((bits + borrow) & literal(127, bits)) + (literal(128, bits) - borrow)
-    return wide + wide / significand.astype(mx.float32) * (rest / literal(65536, rest))
+    # Just below a power of two, the last place is half as large as at it.
+    rough = wide + wide * (rest * literal(ONE_STEP))
+    if stages is not None:
+        stages.append(rough)
+    return wide + rest * _last_place(rough)
 
 
-def _float16_unit(x: mx.array) -> mx.array:
-    return mx.maximum(mx.abs(x).astype(mx.float32), scalar(FLOAT16_TINY)) * scalar(FLOAT16_UNIT)
+def _last_place(x: mx.array) -> mx.array:
+    """The step from a float32 to the next one outward. Reading its bits would end the kernel."""
+    return (x + x * literal(ONE_STEP)) - x
+
+
+def _float16_size(x: mx.array) -> mx.array:
+    return mx.maximum(mx.abs(x.astype(mx.float32)), literal(FLOAT16_TINY))
 
 
 def encode_blocks(
@@ -78,13 +88,13 @@ def encode_blocks(
 ) -> tuple[mx.array, mx.array]:
     """The codes and tops of `refopt.narrow.Blocks`."""
     bits = moment.astype(mx.float32).view(mx.uint32)
-    level = _shifted((bits & literal(0x7FFFFFFF, bits)) + _shifted(random, 12), LEVEL_SHIFT)
-    levels = _as_blocks(mx.minimum(level, literal(TOP_LEVEL, level)).astype(mx.int16), shape)
-    top, zero = levels.max(axis=-1, keepdims=True), literal(0, levels)
+    level = _shifted((bits & literal(0x7FFFFFFF, bits.dtype)) + _shifted(random, 12), LEVEL_SHIFT)
+    levels = _as_blocks(mx.minimum(level, literal(TOP_LEVEL, level.dtype)).astype(mx.int16), shape)
+    top, zero = levels.max(axis=-1, keepdims=True), literal(0, levels.dtype)
     highest, lowest = (127, 0) if signed else (255, 1)
-    codes = mx.maximum(levels - top + literal(highest, top), literal(lowest, top))
+    codes = mx.maximum(levels - top + literal(highest, top.dtype), literal(lowest, top.dtype))
     if signed:
-        codes = mx.where(_as_blocks(moment, shape) < literal(0, moment), -codes, codes)
+        codes = mx.where(_as_blocks(moment, shape) < literal(0, moment.dtype), -codes, codes)
     codes = mx.where(levels == zero, zero, codes).astype(mx.int8 if signed else mx.uint8)
     return _from_blocks(codes, shape), top.squeeze(-1)
 
@@ -92,10 +102,12 @@ def encode_blocks(
 def decode_blocks(codes: mx.array, top: mx.array, shape: Shape) -> mx.array:
     """The float32 values."""
     signed, blocks = codes.dtype == mx.int8, _as_blocks(codes, shape).astype(mx.int32)
-    level = mx.abs(blocks) + top[..., None] - literal(127 if signed else 255, blocks)
-    bits = mx.where(blocks == literal(0, blocks), blocks, level << literal(LEVEL_SHIFT, blocks))
+    level = mx.abs(blocks) + top[..., None] - literal(127 if signed else 255, blocks.dtype)
+    bits = mx.where(
+        blocks == literal(0, blocks.dtype), blocks, level << literal(LEVEL_SHIFT, blocks.dtype)
+    )
     if signed:
-        bits = bits | (blocks & literal(-(2**31), blocks))
+        bits = bits | (blocks & literal(-(2**31), blocks.dtype))
     return _from_blocks(bits, shape).view(mx.float32)
 
 

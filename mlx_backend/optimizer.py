@@ -13,13 +13,13 @@ import refopt
 from mlx_backend.arithmetic import Arithmetic
 from mlx_backend.checkpoints import Checkpointing
 from mlx_backend.checks import examine
+from mlx_backend.cpu import Place
 from mlx_backend.distributed import Sharding
 from mlx_backend.layout import Member
 from mlx_backend.ledger import Ledger
 from mlx_backend.manifolds import spec_of
 from mlx_backend.plan import OutdatedPlanError, Plan, ShardedPlan
-from mlx_backend.step import Place
-from mlx_backend.trees import pair_up, shaped_like
+from mlx_backend.trees import Pairs, shaped_like
 from refopt import trees
 from refopt.trees import Tree, naming
 from refopt.validation import NonNegative, conform
@@ -108,14 +108,28 @@ class RuleOptimizer(Arithmetic, Checkpointing, mlx.optimizers.Optimizer):
         self._ledger.admit(members)
         self._ledger.invalidate()
 
+    def update(self, model: mlx.nn.Module, gradients: Tree) -> None:
+        """Step the model's parameters."""
+        usual = type(self).apply_gradients is RuleOptimizer.apply_gradients
+        if not usual or type(model).update is not mlx.nn.Module.update:
+            model.update(self.apply_gradients(gradients, model))
+            return
+        # The same with one walk over the tree, and not three.
+        pairs = Pairs(gradients, model)
+        pairs.assign(self._stepped(pairs, gradients, model))
+
     def apply_gradients(self, gradients: Tree, parameters: Tree) -> Tree:
         """The new parameters, in a tree like `gradients`. `parameters` may hold more."""
-        structure, gs, xs = pair_up(gradients, parameters)
+        new = self._stepped(Pairs(gradients, parameters), gradients, parameters)
+        return shaped_like(gradients, iter(new))
+
+    def _stepped(self, pairs: Pairs, gradients: Tree, parameters: Tree) -> list[mx.array]:
+        structure, gs, xs = pairs.structure, pairs.gs, pairs.xs
         rate = _as_rate(self._schedule(self.step)) if self._schedule else self.learning_rate
         plan = self._plans.get(structure)
         if plan and plan.generation == self._ledger.generation:
             with contextlib.suppress(OutdatedPlanError):
-                return shaped_like(gradients, iter(plan.run(xs, gs, rate)))
+                return plan.run(xs, gs, rate)
         paths = list(trees.flatten(gradients))
         leaves = {path: x for path, x in zip(paths, xs, strict=True) if x is not None}
         trees.check_gradients_have_parameters(paths, leaves)
@@ -128,7 +142,7 @@ class RuleOptimizer(Arithmetic, Checkpointing, mlx.optimizers.Optimizer):
             new = plan.run(xs, gs, rate)
         current = [item for item in self._plans.items() if item[1].generation == plan.generation]
         self._plans = dict(current[-MAX_PLANS:]) | {structure: plan}
-        return shaped_like(gradients, iter(new))
+        return new
 
     def _check_patterns(self, parameters: Tree) -> None:
         if not self._patterns_checked:

@@ -7,10 +7,11 @@ import mlx.core as mx
 
 from mlx_backend import rows
 from mlx_backend.checks import check_gradient, evaluates
+from mlx_backend.cpu import Place
 from mlx_backend.distributed import Sharding
 from mlx_backend.layout import Member
 from mlx_backend.ledger import COUNTERS, Ledger
-from mlx_backend.step import Place, step
+from mlx_backend.step import step
 from mlx_backend.storage import dtype_name
 from refopt.trees import naming
 
@@ -45,7 +46,7 @@ class Plan:
                 works, totals, counts = step(cohorts, limits, place, ranks, x_at, g_at, *state)
             scattered = []
             for number, work in enumerate(works):
-                with mx.stream(work.stream):
+                with work.lane.entered():
                     for member, x in zip(work.pack.members, work.pack.split(work.x), strict=True):
                         new[position[member.path]] = x
                 if work.rows:

@@ -6,10 +6,16 @@ them for every element. It does neither across a view, and a view costs no kerne
 """
 
 import math
+from collections.abc import Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
 
 import mlx.core as mx
 
 Scalar = mx.array | float
+Literals = dict[tuple[float, mx.Dtype], mx.array]
+
+_literals: ContextVar[Literals] = ContextVar("literals")
 
 
 def scalar(value: Scalar) -> mx.array:
@@ -19,20 +25,33 @@ def scalar(value: Scalar) -> mx.array:
     return mx.array([float(value)]).reshape(())
 
 
-def literal(value: float, like: mx.array) -> mx.array:
-    """A fixed number in the dtype of `like`, for a kernel that may run on any CPU stream.
+def literal(value: float, dtype: mx.Dtype = mx.float32) -> mx.array:
+    """A fixed number for a kernel that may run on any CPU stream.
 
     `mx.compile` merges equal constants even across streams, and a kernel on the second stream
     then reads its constant as a strided array from the first. So there it becomes an input.
     """
-    if mx.default_device() == mx.cpu:
-        return mx.array([value], like.dtype).reshape(())
-    return mx.array(value, like.dtype)
+    if mx.default_device() != mx.cpu:
+        return mx.array(value, dtype)
+    made = _literals.get({})
+    if (value, dtype) not in made:
+        made[value, dtype] = mx.array([value], dtype).reshape(())
+    return made[value, dtype]
+
+
+@contextmanager
+def sharing_literals(made: Literals) -> Iterator[None]:
+    """A block in which equal literals are one array, which is kept in `made`."""
+    token = _literals.set(made)
+    try:
+        yield
+    finally:
+        _literals.reset(token)
 
 
 def bias_correction(beta: float, t: mx.array) -> mx.array:
     """1 − beta^t. Subtracting the power would lose up to three of float32's seven digits."""
-    return scalar(-mx.expm1(t * scalar(math.log(beta) if beta else -math.inf)))
+    return -mx.expm1(t * scalar(math.log(beta) if beta else -math.inf))
 
 
 def decayed_rate(lr: mx.array, lr_decay: float, t: mx.array) -> mx.array:

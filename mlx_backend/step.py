@@ -1,7 +1,6 @@
 """One step of the whole optimizer, as a pure function for `mx.compile`."""
 
 import functools
-import os
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -11,15 +10,13 @@ import mlx.core as mx
 import refopt
 from mlx_backend import clipping
 from mlx_backend.arithmetic import arithmetic_of, coefficients_of
+from mlx_backend.cpu import Lane, Place, deal, is_large_on_cpu
 from mlx_backend.layout import Cohort, Pack
 from mlx_backend.rows import Rows, summed
 from mlx_backend.scalars import scalar
 from mlx_backend.storage import Fields, Moments, widened
 
-Place = mx.Device | mx.DeviceType | mx.Stream | mx.ThreadLocalStream
 Gradient = mx.array | tuple[mx.array, mx.array]  # dense, or indices and values
-
-WORTH_THREADS = 1 << 18  # elements
 
 
 @dataclass
@@ -28,7 +25,7 @@ class Work:
 
     cohort: int
     pack: Pack
-    stream: Any
+    lane: Lane
     x: mx.array
     g: mx.array
     fields: Fields
@@ -48,10 +45,10 @@ def step(
 ) -> tuple[list[Work], dict[str, mx.array], list[mx.array]]:
     """The packs after the step, the optimizer-wide numbers, and each cohort's count."""
     packs = [(i, pack) for i, cohort in enumerate(cohorts) for pack in cohort.packs]
-    streams = _deal([pack for _, pack in packs], place or mx.default_device())
+    lanes = deal([pack for _, pack in packs], place or mx.default_device())
     works = [
-        _gather(i, pack, stream, xs, gs, fields)
-        for (i, pack), stream, fields in zip(packs, streams, arrays, strict=True)
+        _gather(i, pack, lane, xs, gs, fields)
+        for (i, pack), lane, fields in zip(packs, lanes, arrays, strict=True)
     ]
     busy = [work for work in works if work.g.size]
     totals, accepted = dict(totals), None
@@ -61,58 +58,65 @@ def step(
         accepted = scalar(totals["grad_norm"] < float("inf"))
         totals["skipped_steps"] = totals["skipped_steps"] + ~accepted
 
+    def counted(taken: mx.array | int) -> tuple[mx.array, list[mx.array]]:
+        shared = totals["step"] + taken
+        pairs = zip(cohorts, counts, strict=True)
+        return shared, [shared if c.rule.shared_step else count + taken for c, count in pairs]
+
+    next_step, numbers = counted(1)
+
     @functools.cache
-    def scalars(cohort: int, stream: int) -> Any:
+    def scalars(cohort: int, lane: Lane) -> Any:
         rule, lr_scale, _ = cohorts[cohort]
-        own = scalar if stream == id(streams[0]) else _copied
-        t = own((totals["step"] if rule.shared_step else counts[cohort]) + 1)
-        lr = totals["learning_rate"]
-        lr = own(lr if lr_scale == 1 else lr * scalar(lr_scale))
-        k = coefficients_of(rule, lr, t)
-        factor = limits.max_grad_norm and own(clipping.factor(limits, totals["grad_norm"]))
-        return t, k, factor, accepted if accepted is None else own(accepted)
+        t, lr = lane.own(numbers[cohort]), lane.own(totals["learning_rate"])
+        k = coefficients_of(rule, lr if lr_scale == 1 else scalar(lr * scalar(lr_scale)), t)
+        if limits.max_grad_norm:
+            k.clip_factor = scalar(clipping.factor(limits, lane.own(totals["grad_norm"])))
+        return t, k, accepted if accepted is None else lane.own(accepted)
 
     for work in busy:
-        with mx.stream(work.stream):
-            own = scalars(work.cohort, id(work.stream))
-            _advance(work, cohorts[work.cohort].rule, limits, *own)
+        rule, lane = cohorts[work.cohort].rule, work.lane
+        with lane.entered():
+            t, k, own_accepted = scalars(work.cohort, lane)
+            if work.fields and is_large_on_cpu(work.x):
+                k = lane.paced(
+                    k, work.x.size, len(work.pack.members), arithmetic_of(rule).VECTORIZABLE
+                )
+            _advance(work, rule, limits, t, k, own_accepted)
+            lane.results.append(work.x)
         if work.rows:
             totals["skipped_rows"] = totals["skipped_rows"] + work.rows.outside.astype(mx.uint64)
-    taken = 1 if accepted is None else accepted
-    step = totals["step"] + taken
-    counts = [
-        step if cohort.rule.shared_step else count + taken
-        for cohort, count in zip(cohorts, counts, strict=True)
-    ]
-    return works, totals | {"step": step}, counts
+    if accepted is not None:
+        next_step, numbers = counted(accepted)
+    return works, totals | {"step": next_step}, numbers
 
 
 def _gather(
     cohort: int,
     pack: Pack,
-    stream: Any,
+    lane: Lane,
     xs: dict[str, mx.array],
     gs: dict[str, Gradient],
     fields: Fields,
 ) -> Work:
-    with mx.stream(stream):
+    with lane.entered():
         x = pack.join([xs[member.path] for member in pack.members])
         gradients: list[Any] = [gs[member.path] for member in pack.members]
         if not isinstance(gradients[0], tuple):
-            return Work(cohort, pack, stream, x, pack.join(gradients), fields)
+            return Work(cohort, pack, lane, x, pack.join(gradients), fields)
         indices, values = gradients[0]
         if not values.size or not x.size:
-            return Work(cohort, pack, stream, x, mx.zeros(0), fields)
+            return Work(cohort, pack, lane, x, mx.zeros(0), fields)
         picked = summed(indices, values, len(x))
         fields = {name: table[picked.indices] for name, table in fields.items()}
-        return Work(cohort, pack, stream, x[picked.indices], picked.values, fields, picked)
+        return Work(cohort, pack, lane, x[picked.indices], picked.values, fields, picked)
 
 
 def _total_norm(works: list[Work], ranks: Any) -> mx.array:
     whole: list[mx.array] = []
     partial: list[mx.array] = []
     for work in works:
-        with mx.stream(work.stream):
+        with work.lane.entered():
             pieces = clipping.shortened((work.rows.counted if work.rows else work.g).reshape(-1))
         (partial if work.pack.members[0].partial else whole).extend(pieces)
     if ranks is not None:
@@ -127,41 +131,23 @@ def _advance(
     limits: refopt.Clipping,
     t: mx.array,
     k: Any,
-    factor: mx.array | None,
     accepted: mx.array | None,
 ) -> None:
     g, shape = widened(work.g), work.x.shape if work.rows else work.pack.members[0].shape
     if limits.max_tensor_norm:
         size = clipping.norm(work.rows.counted if work.rows else work.g, len(shape))
-        factor = clipping.factor(limits, size)
-    if factor is not None:
-        g = g * factor
+        g = g * clipping.factor(limits, size)
+    elif limits.max_grad_norm:
+        g = g * k.clip_factor
     if limit := limits.max_grad_value:
         g = mx.clip(g, scalar(-limit), scalar(limit))
     if work.rows:
         accepted = scalar(work.rows.usable if accepted is None else accepted & work.rows.usable)
-    state = Moments(rule, shape, work.fields, t, accepted, work.rows.rank if work.rows else None)
+    # g++ vectorizes a short kernel and not a long one, while a GPU cares for the bytes alone.
+    ranks, cut = work.rows.rank if work.rows else None, is_large_on_cpu(work.x)
+    state = Moments(rule, shape, work.fields, t, accepted, ranks, cut)
     master = state.master(work.x)
-    new = arithmetic_of(rule).advance(rule, k, master, g.astype(master.dtype), state)
-    work.x = state.rounded(new, master, work.x.dtype)
+    g = g.astype(master.dtype)
+    new = arithmetic_of(rule).advance(rule, k, master, g, state)
+    work.x = state.rounded(new, master, g, work.x.dtype)
     work.fields = {name: state.new[name] for name in work.fields}
-
-
-def _deal(packs: list[Pack], place: Place) -> list[Any]:
-    """A stream for each pack. A CPU stream is one thread, so there the packs take turns."""
-    on_cpu = isinstance(place, mx.Device | mx.DeviceType) and place == mx.cpu
-    if on_cpu and sum(pack.size for pack in packs if not pack.members[0].sparse) >= WORTH_THREADS:
-        return [_cpu_streams()[i % len(_cpu_streams())] for i in range(len(packs))]
-    return [place] * len(packs)
-
-
-def _copied(value: mx.array) -> mx.array:
-    """A scalar for one stream. Streams that shared one would wait for each other."""
-    return (value * mx.array([1], value.dtype)).reshape(())
-
-
-@functools.cache
-def _cpu_streams() -> list[Any]:
-    # Memory bandwidth is used up long before a large machine's cores are.
-    others = min(os.cpu_count() or 1, 8) - 1
-    return [mx.cpu, *(mx.new_thread_local_stream(mx.cpu) for _ in range(others))]

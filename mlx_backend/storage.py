@@ -6,6 +6,7 @@ import mlx.core as mx
 
 import refopt
 from mlx_backend import narrow
+from mlx_backend.fusion import apart, in_one_kernel
 from refopt.arrays import Shape
 
 Fields = dict[str, mx.array]
@@ -46,6 +47,7 @@ class Moments:
 
     Attributes:
         shape: That of one parameter. The arrays may have a batch axis in front of it.
+        cut: Whether a 16-bit parameter is joined, stepped and split in three kernels, not one.
     """
 
     def __init__(
@@ -56,18 +58,21 @@ class Moments:
         step: mx.array,
         accepted: mx.array | None = None,
         ranks: mx.array | None = None,
+        cut: bool = False,
     ) -> None:
         self.rule, self.shape, self.old = rule, shape, fields
-        self.step, self.accepted, self.ranks = step, accepted, ranks
+        self.step, self.accepted, self.ranks, self.cut = step, accepted, ranks, cut
         self.new: Fields = {}
+        self._joining: list[mx.array] = []
+        self._stages: list[mx.array] = []
 
     def __getitem__(self, name: str) -> mx.array:
         return decoded(self.old, name, self.shape)
 
     def put(self, name: str, value: mx.array) -> mx.array:
-        """Store a moment. Go on with the result: only then do all outputs share one kernel."""
+        """Store a moment. Go on with the result, which in a skipped step is the old one."""
         if not self.rule.narrow_state:
-            return self._keep(name, value.astype(self.old[name].dtype))
+            return self.stage(self._keep(name, value.astype(self.old[name].dtype)))
         kept, signed = _stored_as(self.old, name), self.old[name].dtype == mx.int8
         for key, array in encoded(
             name, value, self.shape, kept, signed, self._random(name)
@@ -75,18 +80,33 @@ class Moments:
             self._keep(key, array)
         return value
 
+    def stage(self, value: mx.array) -> mx.array:
+        """Mark a value of an elementwise rule, so that the chain that leads to it stays fused."""
+        if self.rule.elementwise:
+            self._stages.append(value)
+        return value
+
     def master(self, x: mx.array) -> mx.array:
         """The parameter with all the bits that are known of it."""
-        return narrow.join(x, self.old[RESIDUAL]) if RESIDUAL in self.old else widened(x)
+        if RESIDUAL not in self.old:
+            return widened(x)
+        master = narrow.join(x, self.old[RESIDUAL], self._joining)
+        self._joining.append(master)
+        return apart(master) if self.cut else master
 
-    def rounded(self, new: mx.array, old: mx.array, dtype: mx.Dtype) -> mx.array:
-        """The parameter to hand back, from its new and its old `master`."""
+    def rounded(self, new: mx.array, old: mx.array, g: mx.array, dtype: mx.Dtype) -> mx.array:
+        """The parameter to hand back, from its new and its old `master` and their gradient."""
         master = self._unless_skipped(new, old)
+        stages = ([] if self.cut else self._joining) + ([g, *self._stages] if self._stages else [])
+        if RESIDUAL in self.old and dtype == mx.bfloat16 and not self.cut:
+            x, self.new[RESIDUAL] = narrow.split(master.astype(mx.float32), dtype)
+            return in_one_kernel(x, stages)
+        master = in_one_kernel(master, stages)
         if dtype.size > 2:
             return master.astype(dtype)
         if RESIDUAL not in self.old:
             return narrow.round_stochastically(master, dtype, self._random("parameter"))
-        x, self.new[RESIDUAL] = narrow.split(master.astype(mx.float32), dtype)
+        x, self.new[RESIDUAL] = narrow.split(apart(master.astype(mx.float32)), dtype)
         return x
 
     def _random(self, name: str) -> mx.array:

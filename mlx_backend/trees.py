@@ -11,40 +11,66 @@ from refopt.trees import Tree
 BRANCHES = (dict, list, tuple)
 
 
-def pair_up(gradients: Tree, parameters: Tree) -> tuple[tuple[Any, ...], list[Any], list[Any]]:
-    """A key that is equal for trees of equal structure, and the two trees' leaves in order.
+class Pairs:
+    """The leaves of a tree of gradients and of its parameters, in order.
 
-    A RowGradient comes as (indices, values). A missing parameter comes as None.
+    Attributes:
+        structure: Equal for trees of equal structure.
+        gs: The gradients. A RowGradient comes as (indices, values).
+        xs: The parameters. A missing one comes as None.
     """
-    found: tuple[list[Any], list[Any], list[Any]] = [], [], []
-    _visit([(0, gradients)], [parameters], *found)
-    return tuple(found[0]), found[1], found[2]
+
+    def __init__(self, gradients: Tree, parameters: Tree) -> None:
+        self.gs: list[Any] = []
+        self.xs: list[Any] = []
+        self._owners: list[Tree] = []
+        self._keys: list[Any] = []
+        structure: list[Any] = []
+        lists = structure, self.gs, self.xs, self._owners, self._keys
+        _visit([(0, gradients)], [parameters], *lists)
+        self.structure = tuple(structure)
+
+    def assign(self, new: list[mx.array]) -> None:
+        """Put these in the parameters' places."""
+        for owner, key, x in zip(self._owners, self._keys, new, strict=True):
+            owner[key] = x
 
 
 # No closure: a recursive one is a cycle, which would keep the old arrays alive until Python's
 # next collection, and so keep MLX from freeing or reusing them.
-def _visit(children: Any, owner: Tree, structure: list[Any], gs: list[Any], xs: list[Any]) -> None:
+def _visit(
+    children: Any,
+    owner: Tree,
+    structure: list[Any],
+    gs: list[Any],
+    xs: list[Any],
+    owners: list[Tree],
+    keys: list[Any],
+) -> None:
     for key, g in children:
         structure.append(key)
         try:
             x = owner[key]
         except (LookupError, TypeError):
             x = None
-        if type(g) is mx.array:
-            gs.append(g)
-            xs.append(x)
-        elif isinstance(g, BRANCHES):
-            structure.append(dict)
-            # An array can be indexed too, but its rows are no parameters.
-            branch = None if type(x) is mx.array else x
-            _visit(g.items() if isinstance(g, dict) else enumerate(g), branch, structure, gs, xs)
-            structure.append(...)
-        else:
+        if type(g) is not mx.array:
+            if isinstance(g, BRANCHES):
+                structure.append(dict)
+                # An array can be indexed too, but its rows are no parameters.
+                branch = None if type(x) is mx.array else x
+                items = g.items() if isinstance(g, dict) else enumerate(g)
+                _visit(items, branch, structure, gs, xs, owners, keys)
+                structure.append(...)
+                continue
             structure.append(type(g))
             if g is None:
                 raise TypeError(f"the gradient for {key!r} is None: leave it out of the tree")
-            gs.append((g.indices, g.values) if isinstance(g, RowGradient) else g)
-            xs.append(x)
+            if isinstance(g, RowGradient):
+                g = g.indices, g.values
+        gs.append(g)
+        xs.append(x)
+        owners.append(owner)
+        keys.append(key)
 
 
 def shaped_like(gradients: Tree, leaves: Iterator[mx.array]) -> Tree:

@@ -3,7 +3,7 @@
 import mlx.core as mx
 
 import refopt
-from mlx_backend.arithmetic import Coefficients, after
+from mlx_backend.arithmetic import Coefficients
 from mlx_backend.optimizer import RuleOptimizer
 from mlx_backend.rules.weight_decay import decay_coefficients, with_l2
 from mlx_backend.scalars import Scalar, average
@@ -29,5 +29,5 @@ class AdaDelta(RuleOptimizer):
         square = k.rho_rest * g * g
         v = state.put("square_avg", k.rho * state["square_avg"] + square)
         gain = (u + k.eps) / (v + k.eps)
-        u = state.put("acc_delta", k.rho * u + square * gain)
-        return after(u, k.keep * x - k.rate * g * mx.sqrt(gain))
+        state.put("acc_delta", k.rho * u + square * gain)
+        return k.keep * x - k.rate * g * mx.sqrt(gain)

@@ -46,11 +46,11 @@ def adam_coefficients(
 ) -> dict[str, Scalar]:
     """With these, lr · (m / c1) / (√(v / c2) + eps) is rate · m / (√v + eps)."""
     c1, c2 = (bias_correction(beta, t) if corrected else scalar(1) for beta in betas)
-    root = scalar(mx.sqrt(c2))
+    root = mx.sqrt(c2)
     return {
         **average("beta1", betas[0]),
         **average("beta2", betas[1]),
         "c2": c2,
-        "rate": scalar(lr / c1) * root,
+        "rate": lr / c1 * root,
         "eps": eps if eps_hat else scalar(eps) * root,
     }

@@ -3,10 +3,10 @@
 import mlx.core as mx
 
 import refopt
-from mlx_backend.arithmetic import Coefficients, after
+from mlx_backend.arithmetic import Coefficients
 from mlx_backend.optimizer import RuleOptimizer
 from mlx_backend.rules.weight_decay import decay_coefficients
-from mlx_backend.scalars import Scalar, average, literal
+from mlx_backend.scalars import Scalar, average
 from mlx_backend.storage import Moments
 
 
@@ -14,20 +14,21 @@ class Lion(RuleOptimizer):
     """`refopt.Lion` on MLX. `RuleOptimizer` has the shared arguments."""
 
     SPEC = refopt.Lion
+    VECTORIZABLE = True
 
     @staticmethod
     def coefficients(rule: refopt.Lion, lr: mx.array, t: mx.array) -> dict[str, Scalar]:
         beta1, beta2 = rule.betas
         averages = average("beta1", beta1) | average("beta2", beta2)
-        return decay_coefficients(rule, lr) | averages | {"rate": lr}
+        return decay_coefficients(rule, lr) | averages | {"rate": lr, "zero": 0.0}
 
     @staticmethod
     def advance(
         rule: refopt.Lion, k: Coefficients, x: mx.array, g: mx.array, state: Moments
     ) -> mx.array:
-        old, zero = state["exp_avg"], literal(0, x)
-        m = state.put("exp_avg", k.beta2 * old + k.beta2_rest * g)
-        c = after(m, k.beta1 * old + k.beta1_rest * g)
+        old = state["exp_avg"]
+        state.put("exp_avg", k.beta2 * old + k.beta2_rest * g)
+        c = k.beta1 * old + k.beta1_rest * g
         # Unlike `mx.sign`, this has no branch for a CPU to mispredict.
-        sign = (c > zero).astype(x.dtype) - (c < zero).astype(x.dtype)
-        return k.keep * x - k.rate * sign
+        sign = (c > k.zero).astype(mx.int32) - (c < k.zero).astype(mx.int32)
+        return k.keep * x - k.rate * state.stage(sign.astype(x.dtype))

@@ -35,7 +35,7 @@ class RMSprop(RuleOptimizer):
         w = state.put("square_avg", k.alpha * state["square_avg"] + k.alpha_rest * g * g)
         if rule.centered:
             a = state.put("grad_avg", k.alpha * state["grad_avg"] + k.alpha_rest * g)
-            w = mx.maximum(w - a * a, literal(0, w))
+            w = mx.maximum(w - a * a, literal(0, w.dtype))
         divisor = mx.sqrt(w + k.eps) if rule.eps_inside_root else mx.sqrt(w) + k.eps
         if not rule.momentum:
             return k.keep * x - k.rate * g / divisor

@@ -14,6 +14,7 @@ class SGD(RuleOptimizer):
     """`refopt.SGD` on MLX. `RuleOptimizer` has the shared arguments."""
 
     SPEC = refopt.SGD
+    VECTORIZABLE = True
 
     @staticmethod
     def coefficients(rule: refopt.SGD, lr: mx.array, t: mx.array) -> dict[str, Scalar]:

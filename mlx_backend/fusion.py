@@ -1,0 +1,35 @@
+"""Says where the kernels of an elementwise computation end.
+
+`mx.compile` builds a kernel by walking back from a result, eleven operations deep. It takes in an
+operation once it has taken all that use it, and an intermediate result comes out of the same
+kernel only if the walk passes it.
+"""
+
+import functools
+from collections.abc import Sequence
+
+import mlx.core as mx
+
+from mlx_backend.scalars import literal
+
+
+def apart(a: mx.array) -> mx.array:
+    """The same array, computed in a kernel of its own. Nothing fuses across a view."""
+    return a.reshape(1, *a.shape).reshape(a.shape)
+
+
+def in_one_kernel(result: mx.array, stages: Sequence[mx.array]) -> mx.array:
+    """The result, with a short way back to each stage on a branch that is never taken.
+
+    The stages have its shape, and come in the order in which they were computed.
+    """
+    if not stages:
+        return result
+    half = len(stages) // 2
+    branch = _chain(stages[half:]) + _chain(stages[:half]) if half else _chain(stages)
+    return mx.where(literal(True, mx.bool_), result, branch.astype(result.dtype))
+
+
+def _chain(stages: Sequence[mx.array]) -> mx.array:
+    """Each stage has a user here that the walk comes to only after all later stages."""
+    return functools.reduce(lambda earlier, stage: stage + earlier, stages[1:], -stages[0])
