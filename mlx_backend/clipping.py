@@ -1,9 +1,11 @@
 """Gradient norms that neither overflow nor are summed in 16 bits, and clipping by them."""
 
 import mlx.core as mx
+import numpy as np
 from mlx.utils import tree_map
 
 import refopt
+from mlx_backend.fusion import slices
 from mlx_backend.scalars import literal, scalar
 from mlx_backend.storage import widened
 from refopt.trees import Tree, flatten
@@ -12,14 +14,13 @@ FOLD = 8
 REMAINDER = 1 << 15  # folding a tensor further costs more kernels than it saves bytes
 
 
-def _folded(a: mx.array) -> mx.array:
-    """An eighth of the last axis, with the same norm: each element is the norm of eight.
+def _folded(parts: list[mx.array]) -> mx.array:
+    """The norm of these eight arrays, element by element.
 
     This is one kernel that reads its input once. Squares are summed at three scales, of which
     one is always in range.
     """
-    parts = [widened(part) for part in mx.split(a, FOLD, axis=-1)]
-
+    parts = [widened(part) for part in parts]
     up, down, one = (literal(value, parts[0].dtype) for value in (1e27, 1e-27, 1))
 
     def squares(scale: mx.array | None) -> mx.array:
@@ -39,9 +40,9 @@ def shortened(a: mx.array) -> list[mx.array]:
     tails = []
     while a.shape[-1] > REMAINDER:
         if extra := a.shape[-1] % FOLD:
-            a, tail = mx.split(a, [a.shape[-1] - extra], axis=-1)
-            tails.append(tail)
-        a = _folded(a)
+            tails.append(a[..., -extra:])
+            a = a[..., :-extra]
+        a = _folded(slices(a, FOLD, -1))
     return [a, *tails]
 
 
@@ -51,9 +52,11 @@ def joint_norm(pieces: list[mx.array]) -> mx.array:
     length = FOLD
     while length < a.shape[-1]:
         length *= FOLD
-    a = mx.pad(a, [(0, 0)] * (a.ndim - 1) + [(0, length - a.shape[-1])])
+    # A constant of its own also keeps the splits below from equalling others: see `slices`.
+    zeros = mx.array(np.zeros(length - a.shape[-1]), a.dtype)
+    a = mx.concatenate([a, mx.broadcast_to(zeros, (*a.shape[:-1], len(zeros)))], -1)
     while a.shape[-1] > 1:
-        a = _folded(a)
+        a = _folded(mx.split(a, FOLD, axis=-1))
     return a.reshape(a.shape[:-1])
 
 
@@ -71,7 +74,7 @@ def factor(clipping: refopt.Clipping, size: mx.array) -> mx.array:
 
 @mx.compile
 def _norm_of_all(arrays: list[mx.array]) -> mx.array:
-    return joint_norm([piece for a in arrays for piece in shortened(a.reshape(-1))])
+    return joint_norm([piece for a in arrays for piece in shortened(a.flatten())])
 
 
 def clip_grad_norm(grads: Tree, max_norm: float) -> tuple[Tree, mx.array]:

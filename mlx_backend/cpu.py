@@ -4,6 +4,7 @@ None of it changes a result.
 """
 
 import functools
+import itertools
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -12,7 +13,6 @@ from typing import Any
 import mlx.core as mx
 
 from mlx_backend.arithmetic import Coefficients
-from mlx_backend.layout import Pack
 from mlx_backend.scalars import Literals, sharing_literals
 
 Place = mx.Device | mx.DeviceType | mx.Stream | mx.ThreadLocalStream
@@ -68,14 +68,13 @@ def is_large_on_cpu(x: mx.array) -> bool:
     return mx.default_device() == mx.cpu and x.size >= LARGE
 
 
-def deal(packs: list[Pack], place: Place) -> list[Lane]:
-    """A lane for each pack. A CPU stream is one thread, so there the packs take turns."""
+def lanes_for(place: Place, elements: int) -> Iterator[Lane]:
+    """A lane for each pack of a step. A CPU stream is one thread, so there they take turns."""
     on_cpu = isinstance(place, mx.Device | mx.DeviceType) and place == mx.cpu
-    size = sum(pack.size for pack in packs if not pack.members[0].sparse)
-    streams = _streams() if on_cpu and size >= WORTH_THREADS else [place]
-    count = len(streams)
-    lanes = [Lane(stream, i == 0, count) for i, stream in enumerate(streams * (1 + len(packs) // (LONGEST_LANE * count)))]
-    return [lanes[i // (LONGEST_LANE * count) * count + i % count] for i in range(len(packs))]
+    streams = _streams() if on_cpu and elements >= WORTH_THREADS else [place]
+    for turn in itertools.count():
+        lanes = [Lane(stream, turn == i == 0, len(streams)) for i, stream in enumerate(streams)]
+        yield from lanes * LONGEST_LANE
 
 
 @functools.cache

@@ -18,6 +18,12 @@ def apart(a: mx.array) -> mx.array:
     return a.reshape(1, *a.shape).reshape(a.shape)
 
 
+def slices(a: mx.array, count: int, axis: int) -> list[mx.array]:
+    """About equal parts. `mx.split` is fewer nodes, but `mx.compile` crashes on two equal ones."""
+    before, length = (slice(None),) * (axis % a.ndim), a.shape[axis]
+    return [a[*before, length * i // count : length * (i + 1) // count] for i in range(count)]
+
+
 def in_one_kernel(result: mx.array, stages: Sequence[mx.array]) -> mx.array:
     """The result, with a short way back to each stage on a branch that is never taken.
 

@@ -19,6 +19,7 @@ from refopt.arrays import Shape
 SMALL = 1 << 15  # elements; copying a larger tensor into a pack costs more than it saves
 PACK_ELEMENTS = 1 << 18  # a pack this large still fits a cache
 STACK_ELEMENTS = 1 << 21  # a whole-tensor rule has many nodes per tensor, so more is worth it
+FEWEST = 8  # members; joining and splitting fewer takes longer than a kernel for each
 
 
 class Member(NamedTuple):
@@ -59,7 +60,7 @@ class Pack(NamedTuple):
         if len(arrays) == 1:
             return arrays[0]
         if self.ragged:
-            return mx.concatenate([array.reshape(-1) for array in arrays])
+            return mx.concatenate([array.flatten() for array in arrays])
         if not arrays[0].ndim:
             return mx.stack(list(arrays))
         return mx.concatenate(list(arrays)).reshape(len(arrays), *arrays[0].shape)
@@ -106,7 +107,8 @@ def packs_of(members: Sequence[Member], rule: refopt.Rule[Any], mixable: bool) -
 
     `mixable` says that nothing but the rule needs to know where one tensor ends.
     """
-    mixable &= rule.elementwise and not rule.narrow_state and rule.rounding == "residual"
+    one_kernel = rule.elementwise and not rule.narrow_state and rule.rounding == "residual"
+    fewest = FEWEST if one_kernel else 1
     small, budget = (STACK_ELEMENTS,) * 2 if rule.WHOLE_TENSOR else (SMALL, PACK_ELEMENTS)
     packs, by_shape = [], defaultdict(list)
     by_dtype: dict[str, list[Member]] = defaultdict(list)
@@ -117,18 +119,18 @@ def packs_of(members: Sequence[Member], rule: refopt.Rule[Any], mixable: bool) -
             by_shape[member.dtype, member.shape].append(member)
     for (dtype, shape), alike in by_shape.items():
         # Flattening a matrix and restoring it takes as many nodes as its own kernel would.
-        if mixable and len(alike) < 4 and len(shape) < 2:
+        if mixable and len(alike) < fewest and len(shape) < 2:
             by_dtype[dtype] += alike
         else:
-            packs += _chunks(alike, budget)
+            packs += _chunks(alike, budget, fewest)
     for leftovers in by_dtype.values():
-        packs += _chunks(leftovers, budget)
+        packs += _chunks(leftovers, budget, fewest)
     return tuple(packs)
 
 
-def _chunks(members: list[Member], budget: int) -> Iterator[Pack]:
+def _chunks(members: list[Member], budget: int, fewest: int) -> Iterator[Pack]:
     """As few packs as the limits allow, with about equally many members each."""
     elements = Pack(tuple(members)).size
-    count = min(len(members), -(-elements // budget))
+    count = len(members) if len(members) < fewest else min(len(members), -(-elements // budget))
     for i in range(count):
         yield Pack(tuple(members[len(members) * i // count : len(members) * (i + 1) // count]))

@@ -1,8 +1,8 @@
 """One step of the whole optimizer, as a pure function for `mx.compile`."""
 
 import functools
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, replace
 from typing import Any
 
 import mlx.core as mx
@@ -10,10 +10,11 @@ import mlx.core as mx
 import refopt
 from mlx_backend import clipping
 from mlx_backend.arithmetic import arithmetic_of, coefficients_of
-from mlx_backend.cpu import Lane, Place, deal, is_large_on_cpu
+from mlx_backend.cpu import WORTH_THREADS, Lane, Place, is_large_on_cpu, lanes_for
+from mlx_backend.fusion import slices
 from mlx_backend.layout import Cohort, Pack
 from mlx_backend.rows import Rows, summed
-from mlx_backend.scalars import scalar
+from mlx_backend.scalars import scalar, sharing_literals
 from mlx_backend.storage import Fields, Moments, widened
 
 Gradient = mx.array | tuple[mx.array, mx.array]  # dense, or indices and values
@@ -45,15 +46,17 @@ def step(
 ) -> tuple[list[Work], dict[str, mx.array], list[mx.array]]:
     """The packs after the step, the optimizer-wide numbers, and each cohort's count."""
     packs = [(i, pack) for i, cohort in enumerate(cohorts) for pack in cohort.packs]
-    lanes = deal([pack for _, pack in packs], place or mx.default_device())
+    elements = sum(pack.size for _, pack in packs if not pack.members[0].sparse)
+    lanes = lanes_for(place or mx.default_device(), elements)
     works = [
-        _gather(i, pack, lane, xs, gs, fields)
-        for (i, pack), lane, fields in zip(packs, lanes, arrays, strict=True)
+        _gather(i, pack, next(lanes), xs, gs, fields)
+        for (i, pack), fields in zip(packs, arrays, strict=True)
     ]
     busy = [work for work in works if work.g.size]
     totals, accepted = dict(totals), None
     if limits.measures:
-        totals["grad_norm"] = _total_norm(busy, ranks)
+        with sharing_literals({}):
+            totals["grad_norm"] = _total_norm(busy, ranks)
     if limits.skips:
         accepted = scalar(totals["grad_norm"] < float("inf"))
         totals["skipped_steps"] = totals["skipped_steps"] + ~accepted
@@ -74,16 +77,22 @@ def step(
             k.clip_factor = scalar(clipping.factor(limits, lane.own(totals["grad_norm"])))
         return t, k, accepted if accepted is None else lane.own(accepted)
 
-    for work in busy:
+    def advance(work: Work) -> None:
         rule, lane = cohorts[work.cohort].rule, work.lane
         with lane.entered():
             t, k, own_accepted = scalars(work.cohort, lane)
             if work.fields and is_large_on_cpu(work.x):
-                k = lane.paced(
-                    k, work.x.size, len(work.pack.members), arithmetic_of(rule).VECTORIZABLE
-                )
+                vectorizable = arithmetic_of(rule).VECTORIZABLE
+                k = lane.paced(k, work.x.size, len(work.pack.members), vectorizable)
             _advance(work, rule, limits, t, k, own_accepted)
             lane.results.append(work.x)
+
+    for work in busy:
+        points = 0 < cohorts[work.cohort].rule.coupled_axes < work.x.ndim
+        if points and not work.rows and not limits.max_tensor_norm:
+            _in_pieces(work, lanes, advance)
+        else:
+            advance(work)
         if work.rows:
             totals["skipped_rows"] = totals["skipped_rows"] + work.rows.outside.astype(mx.uint64)
     if accepted is not None:
@@ -112,12 +121,33 @@ def _gather(
         return Work(cohort, pack, lane, x[picked.indices], picked.values, fields, picked)
 
 
+def _in_pieces(work: Work, lanes: Iterator[Lane], advance: Callable[[Work], None]) -> None:
+    """Share a large table of points among threads. Its many passes are worth a copy at the end."""
+    count = min(work.lane.among, len(work.x), 2 * work.x.size // WORTH_THREADS)
+    if count < 2:
+        advance(work)
+        return
+    x, g, *fields = (slices(a, count, 0) for a in (work.x, work.g, *work.fields.values()))
+    pieces = [
+        replace(work, lane=next(lanes), x=x, g=g, fields=dict(zip(work.fields, own, strict=True)))
+        for x, g, *own in zip(x, g, *fields, strict=True)
+    ]
+    for piece in pieces:
+        advance(piece)
+    with next(lanes).entered():
+        work.x = mx.concatenate([piece.x for piece in pieces])
+    with next(lanes).entered():
+        work.fields = {
+            n: mx.concatenate([piece.fields[n] for piece in pieces]) for n in work.fields
+        }
+
+
 def _total_norm(works: list[Work], ranks: Any) -> mx.array:
     whole: list[mx.array] = []
     partial: list[mx.array] = []
     for work in works:
         with work.lane.entered():
-            pieces = clipping.shortened((work.rows.counted if work.rows else work.g).reshape(-1))
+            pieces = clipping.shortened((work.rows.counted if work.rows else work.g).flatten())
         (partial if work.pack.members[0].partial else whole).extend(pieces)
     if ranks is not None:
         own = clipping.joint_norm(partial).astype(mx.float32).reshape(1)

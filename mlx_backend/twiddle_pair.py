@@ -46,8 +46,8 @@ class TwiddleOptState:
         optimizer = self._optimizer
         optimizer.grad_clip, optimizer.project, optimizer.learning_rate = grad_clip, project, lr
         new = optimizer.apply_gradients(
-            {"encoder": enc_grad.reshape(-1), "decoder": dec_grad.reshape(-1)},
-            {"encoder": encoder.reshape(-1), "decoder": decoder.reshape(-1)},
+            {"encoder": enc_grad.flatten(), "decoder": dec_grad.flatten()},
+            {"encoder": encoder.flatten(), "decoder": decoder.flatten()},
         )
         return new["encoder"].reshape(encoder.shape), new["decoder"].reshape(decoder.shape)
 

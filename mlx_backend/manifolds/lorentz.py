@@ -83,7 +83,8 @@ class Lorentz(Manifold):
         """exp(x, u) is the first times x plus the second times u, if u has this length."""
         length = length * scalar(1 / math.sqrt(self.spec.k))
         angle = mx.minimum(length, scalar(2 * self.spec.max_radius))
-        return mx.cosh(angle), ratio(mx.sinh(angle), length, 1)
+        sinh = mx.sinh(angle)
+        return mx.sqrt(1 + sinh * sinh), ratio(sinh, length, 1)
 
     def exp(self, x: mx.array, u: mx.array) -> mx.array:
         s, u = x[..., 1:], u[..., 1:]
@@ -122,7 +123,7 @@ class Lorentz(Manifold):
         w = per_point(of_x) * x + per_point(1 + share * b) * rest
         # What noise is left must not take the point off the manifold, so it is measured once more.
         length = mx.sqrt(dot(t[..., 1:], t[..., 1:]))
-        shrink, first = self._shrink(length), mx.arange(x.shape[-1]) == 0
+        shrink, first = self._shrink(length), mx.array([True] + [False] * (x.shape[-1] - 1))
         y = mx.where(
             first, per_point(mx.sqrt(k + mx.square(shrink * length))), per_point(shrink) * t
         )

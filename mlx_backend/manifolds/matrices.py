@@ -1,6 +1,7 @@
 """Matrix functions over the last two axes, for Stiefel and SPD."""
 
 import mlx.core as mx
+import numpy as np
 
 from mlx_backend.manifolds.vectors import root
 
@@ -22,7 +23,7 @@ def frobenius(a: mx.array) -> mx.array:
 
 def identity_like(a: mx.array) -> mx.array:
     """The identity with as many columns as A."""
-    return mx.eye(a.shape[-1], dtype=a.dtype)
+    return mx.array(np.eye(a.shape[-1]), a.dtype)  # a constant; `mx.eye` is five kernels
 
 
 def expm(a: mx.array) -> mx.array:

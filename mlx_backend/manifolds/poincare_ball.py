@@ -6,7 +6,7 @@ import mlx.core as mx
 
 import refopt
 from mlx_backend.manifolds.manifold import Manifold
-from mlx_backend.manifolds.vectors import dot, norm, per_point, ratio, root
+from mlx_backend.manifolds.vectors import dot, fused_dot, norm, per_point, ratio, root
 from mlx_backend.scalars import scalar
 from refopt.arrays import Shape
 
@@ -16,9 +16,13 @@ class PoincareBall(Manifold):
 
     SPEC = refopt.PoincareBall
 
+    @property
+    def _c(self) -> mx.array:
+        return scalar(mx.array(self.spec.c))
+
     def _dot(self, a: mx.array, b: mx.array) -> mx.array:
         """c⟨a, b⟩: the product in the ball of radius 1."""
-        return scalar(mx.array(self.spec.c)) * dot(a, b)
+        return self._c * dot(a, b)
 
     def _gap(self, x: mx.array) -> mx.array:
         return _gap_of(self._dot(x, x))
@@ -42,7 +46,8 @@ class PoincareBall(Manifold):
         return dot(u, v) * mx.square(2 / self._gap(x))
 
     def gradient_and_square(self, x: mx.array, g: mx.array) -> tuple[mx.array, mx.array]:
-        return self.riemannian_gradient(x, g), dot(g, g) * mx.square(self._gap(x) / 2)
+        weight = mx.square(_gap_of(self._c * fused_dot(x, x)) / 2)
+        return g * per_point(weight), fused_dot(g, g) * weight
 
     def transport(self, x: mx.array, y: mx.array, v: mx.array) -> mx.array:
         e = y - x
@@ -54,7 +59,7 @@ class PoincareBall(Manifold):
 
     def move(self, x: mx.array, v: mx.array, scale: mx.array) -> tuple[mx.array, mx.array]:
         """All of it happens in the plane of x and v, so three products per point are enough."""
-        xx, xv, vv = self._dot(x, x), self._dot(x, v), self._dot(v, v)
+        xx, xv, vv = (self._c * fused_dot(*pair) for pair in ((x, x), (x, v), (v, v)))
         yy = xx + scale * (2 * xv + scale * vv)
         shrink = self._shrink(yy)
         b = shrink * scale

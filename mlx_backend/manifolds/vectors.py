@@ -2,15 +2,25 @@
 
 import mlx.core as mx
 
+from mlx_backend.fusion import apart, slices
+
 
 def dot(a: mx.array, b: mx.array) -> mx.array:
     """⟨a, b⟩ over the last axis, which is kept."""
     return (a * b).sum(-1, keepdims=True)
 
 
+def fused_dot(a: mx.array, b: mx.array) -> mx.array:
+    """`dot` for a compiled step: the kernel that multiplies also adds, and so writes a quarter."""
+    if a.shape[-1] < 32 or a.shape[-1] % 4:
+        return dot(a, b)
+    p, q, r, s = map(mx.multiply, slices(a, 4, -1), slices(b, 4, -1))
+    return ((p + q) + (r + s)).sum(-1, keepdims=True)
+
+
 def per_point(coefficient: mx.array) -> mx.array:
     """A number for each point, computed once and not again for each coordinate that it scales."""
-    return coefficient.reshape(-1).reshape(coefficient.shape)  # nothing fuses across a view
+    return apart(coefficient)
 
 
 def root(square: mx.array) -> mx.array:
