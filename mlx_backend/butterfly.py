@@ -1,11 +1,13 @@
-"""The butterfly network of `refopt.butterfly` on MLX. Its gradient comes from autodiff."""
+"""The butterfly network of `refopt.butterfly` on MLX."""
 
 import math
 
 import mlx.core as mx
 
+from mlx_backend.butterfly_stages import backward, bit_reversal, forward, stages_of
 from mlx_backend.rules.twiddle import Twiddle
-from refopt.butterfly import bit_reversal, hessian_vector_product, rate_for_size, stage_count
+from mlx_backend.scalars import scalar
+from refopt.butterfly import hessian_vector_product, rate_for_size, stage_count
 
 __all__ = [
     "exact_twiddles",
@@ -52,7 +54,16 @@ def loss_gradient(
     encoder: mx.array, decoder: mx.array, signal: mx.array, spectrum_weight: float = 1.0
 ) -> tuple[mx.array, mx.array]:
     """The gradients of `loss` for the encoder and the decoder."""
-    return mx.grad(loss, argnums=(0, 1))(encoder, decoder, signal, spectrum_weight)
+    # Autodiff gives the same, but runs each network forward twice.
+    x = _columns(signal)
+    n, order = len(x), bit_reversal(len(x))
+    encoder_stages, decoder_stages = stages_of(encoder, n), stages_of(decoder, n)
+    encoding = forward(encoder_stages, x[order])
+    decoding = forward(decoder_stages, mx.conj(encoding[-1][order]))
+    of_decoder, g = backward(decoder_stages, decoding, decoding[-1] - scalar(n) * mx.conj(x))
+    g = mx.conj(g[order]) + scalar(spectrum_weight) * (encoding[-1] - mx.fft.fft(x, axis=0))
+    of_encoder, share = backward(encoder_stages, encoding, g)[0], scalar(1 / signal.size)
+    return _like(encoder, of_encoder * share), _like(decoder, of_decoder * share)
 
 
 def gauss_newton_step(
@@ -71,14 +82,32 @@ def _squared(z: mx.array) -> mx.array:
     return mx.square(mx.real(z)) + mx.square(mx.imag(z))
 
 
-def _network(twiddles: mx.array, z: mx.array) -> mx.array:
-    n, batch = z.shape
-    pairs = twiddles.reshape(stage_count(n, twiddles.size), -1, 2)
-    order = mx.array(bit_reversal(n))
+def _like(twiddles: mx.array, pairs: mx.array) -> mx.array:
+    return pairs.astype(twiddles.dtype).reshape(twiddles.shape)
+
+
+def _values(stages: list[mx.array], z: mx.array) -> list[mx.array]:
+    return forward(stages, _reordered(z))
+
+
+def _reordered(z: mx.array) -> mx.array:
     # The gradient of indexing is a scatter, and Metal scatters no complex numbers.
-    z = mx.real(z)[order] + 1j * mx.imag(z)[order]
-    for stage, pair in enumerate(pairs):
-        p, q = mx.split(z.reshape(-1, 2, 2**stage, batch), 2, axis=1)
-        turned = (pair[:, 0] + 1j * pair[:, 1]).reshape(-1, 1, 2**stage, 1) * q
-        z = mx.concatenate([p + turned, p - turned], axis=1)
-    return z.reshape(n, batch)
+    order = bit_reversal(len(z))
+    return mx.real(z)[order] + 1j * mx.imag(z)[order]
+
+
+@mx.custom_function
+@mx.compile
+def _network(twiddles: mx.array, z: mx.array) -> mx.array:
+    return _values(stages_of(twiddles, len(z)), z)[-1]
+
+
+@_network.vjp
+@mx.compile
+def _network_gradient(
+    inputs: tuple[mx.array, mx.array], g: mx.array, _: mx.array
+) -> tuple[mx.array, mx.array]:
+    twiddles, z = inputs
+    stages = stages_of(twiddles, len(z))
+    pairs, g = backward(stages, _values(stages, z), g)
+    return _like(twiddles, pairs), _reordered(g)

@@ -63,9 +63,9 @@ class Lane:
         )
 
 
-def is_large_on_cpu(x: mx.array) -> bool:
+def is_large_on_cpu(x: mx.array, large: int | None = None) -> bool:
     """Whether the time of a kernel on this array is worth more graph nodes."""
-    return mx.default_device() == mx.cpu and x.size >= LARGE
+    return mx.default_device() == mx.cpu and x.size >= (large or LARGE)
 
 
 def lanes_for(place: Place, elements: int) -> Iterator[Lane]:

@@ -96,3 +96,30 @@ def test_the_pair_follows_the_reference_across_a_save(tmp_path, method):
     assert (ours.step, ours.beta1) == (3, 0.5)
     with pytest.raises(refopt.RecordError, match="not for"):
         optim.TwiddleOptState(method, 8, 8).load(tmp_path / "pair")
+
+
+@pytest.mark.parametrize(("n", "batch"), [(8, 3), (256, 40)])
+def test_every_way_to_differentiate_the_network_agrees(n, batch):
+    butterfly, rng = optim.butterfly, np.random.default_rng(0)
+    exact = refopt.butterfly.exact_twiddles(n)
+    arrays = [*(exact + rng.normal(0, 0.1, (2, exact.size))), rng.uniform(-1, 1, (batch, n))]
+    encoder, decoder, signal = (mx.array(a.astype("f")) for a in arrays)
+    expected = refopt.butterfly.loss_gradient(*arrays, 0.5)
+    gradient = mx.grad(lambda e, d, x: butterfly.loss(e, d, x, 0.5), (0, 1))
+    each = mx.vmap(lambda x: gradient(encoder, decoder, x))(signal)
+    for got in (
+        butterfly.loss_gradient(encoder, decoder, signal, 0.5),
+        gradient(encoder, decoder, signal),
+        mx.compile(gradient)(encoder, decoder, signal),
+        [g.mean(0) for g in each],
+    ):
+        np.testing.assert_allclose(got, expected, atol=1e-5 * abs(expected[0]).max())
+    # The slope along the gradient, and the change of the gradient along it.
+    along = mx.array(expected[0] / np.linalg.norm(expected[0]))
+    slope = mx.jvp(lambda e: butterfly.loss(e, decoder, signal, 0.5), [encoder], [along])[1][0]
+    assert slope.item() == pytest.approx(np.linalg.norm(expected[0]), rel=1e-4)
+    curvature = refopt.butterfly.hessian_vector_product(
+        lambda e: refopt.butterfly.loss_gradient(e, *arrays[1:], 0.5)[0], arrays[0], np.array(along)
+    )
+    got = mx.grad(lambda e: (gradient(e, decoder, signal)[0] * along).sum())(encoder)
+    np.testing.assert_allclose(got, curvature, atol=1e-4 * abs(curvature).max())
