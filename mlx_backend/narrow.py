@@ -7,6 +7,7 @@ import math
 
 import mlx.core as mx
 
+from mlx_backend.fusion import apart
 from mlx_backend.scalars import literal, scalar
 from refopt.arrays import Shape
 from refopt.narrow import BLOCK, FLOAT16_TINY, FLOAT16_UNIT, LEVEL_SHIFT, TOP_LEVEL, stream_of
@@ -24,11 +25,16 @@ def _mix(h: mx.array) -> mx.array:
     return h ^ _shifted(h, 16)
 
 
-def random_bits(shape: Shape, step: mx.array, name: str) -> mx.array:
-    """32 bits per element: a hash of its row-major index, the step and the field's name."""
+def indices(shape: Shape) -> mx.array:
+    """Each element's row-major index."""
+    return mx.arange(math.prod(shape), dtype=mx.uint32).reshape(shape)
+
+
+def random_bits(index: mx.array, step: mx.array, name: str) -> mx.array:
+    """32 bits per element: a hash of its index, the step and the field's name."""
     stream = scalar(mx.array(stream_of(name), mx.uint32))
     key = scalar(_mix(step.astype(mx.uint32) ^ stream))
-    return _mix(mx.arange(math.prod(shape), dtype=mx.uint32).reshape(shape) + key)
+    return apart(_mix(index + key))  # the hash is as deep as a kernel can be
 
 
 def round_stochastically(x: mx.array, dtype: mx.Dtype, random: mx.array) -> mx.array:
@@ -94,7 +100,9 @@ def encode_blocks(
     highest, lowest = (127, 0) if signed else (255, 1)
     codes = mx.maximum(levels - top + literal(highest, top.dtype), literal(lowest, top.dtype))
     if signed:
-        codes = mx.where(_as_blocks(moment, shape) < literal(0, moment.dtype), -codes, codes)
+        # By arithmetic, since a CPU would mispredict a branch on the sign.
+        sign = _shifted(_as_blocks(bits.view(mx.int32), shape), 31).astype(mx.int16)
+        codes = (codes ^ sign) - sign
     codes = mx.where(levels == zero, zero, codes).astype(mx.int8 if signed else mx.uint8)
     return _from_blocks(codes, shape), top.squeeze(-1)
 

@@ -1,5 +1,6 @@
 """A pack's stored arrays as a rule sees them: in float32, whatever they are kept in."""
 
+import functools
 from typing import Any
 
 import mlx.core as mx
@@ -109,8 +110,12 @@ class Moments:
         x, self.new[RESIDUAL] = narrow.split(apart(master.astype(mx.float32)), dtype)
         return x
 
+    @functools.cached_property
+    def _indices(self) -> mx.array:
+        return narrow.indices(self.shape)
+
     def _random(self, name: str) -> mx.array:
-        bits = narrow.random_bits(self.shape, self.step, name)
+        bits = narrow.random_bits(self._indices, self.step, name)
         # The repeats of a row in a sparse step must round alike.
         return bits if self.ranks is None else bits[self.ranks]
 
@@ -141,7 +146,12 @@ def conformed(rule: refopt.Rule[Any], shape: Shape, dtype: str, fields: Fields) 
         if rule.narrow_state:
             signed = blank.moment_orders()[name] == 1
             result |= encoded(
-                name, value, shape, kept, signed, narrow.random_bits(shape, mx.array(0), name)
+                name,
+                value,
+                shape,
+                kept,
+                signed,
+                narrow.random_bits(narrow.indices(shape), mx.array(0), name),
             )
         else:
             result[name] = value.astype(getattr(mx, kept))

@@ -7,6 +7,7 @@ import mlx.core as mx
 import refopt
 from mlx_backend.manifolds.manifold import Manifold
 from mlx_backend.manifolds.matrices import expm, frobenius, identity_like, sym, transposed
+from mlx_backend.manifolds.vectors import per_point
 from mlx_backend.scalars import scalar
 
 
@@ -26,19 +27,19 @@ class Stiefel(Manifold):
         return _polished(x)
 
     def project_tangent(self, x: mx.array, u: mx.array) -> mx.array:
-        return u - x @ sym(transposed(x) @ u)
+        return mx.addmm(u, x, sym(transposed(x) @ u), alpha=-1)
 
     def retract(self, x: mx.array, u: mx.array) -> mx.array:
         if self.spec.retraction == "qr":
             q, r = mx.linalg.qr(x + u, stream=mx.cpu)
             return q * mx.where(mx.diagonal(r, axis1=-2, axis2=-1) < 0, -1, 1)[..., None, :]
         limit = scalar(self.spec.max_step)
-        y = x + u * (limit / mx.maximum(frobenius(u), limit))
+        y = x + u * per_point(limit / mx.maximum(frobenius(u), limit))
         # The eigenvalues of YᵀY = I + UᵀU lie between 1 and `bound`. Iterating on it, p × p,
         # finds its inverse root.
         gram, identity = transposed(y) @ y, identity_like(y)
-        bound = 1 + frobenius(gram - identity)
-        gram, inverse_root = gram / bound, identity * mx.rsqrt(bound)
+        bound = per_point(1 + frobenius(gram - identity))
+        gram, inverse_root = gram / bound, identity * per_point(mx.rsqrt(bound))
         for a, b in _newton_schulz(1 / math.hypot(1, self.spec.max_step)):
             factor = scalar(a) * identity - scalar(b) * gram
             gram, inverse_root = factor @ gram @ factor, inverse_root @ factor

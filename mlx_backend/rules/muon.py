@@ -3,9 +3,11 @@
 import math
 
 import mlx.core as mx
+import numpy as np
 
 import refopt
 from mlx_backend.arithmetic import Coefficients
+from mlx_backend.fusion import apart
 from mlx_backend.optimizer import RuleOptimizer
 from mlx_backend.rules.weight_decay import decay_coefficients, with_l2
 from mlx_backend.scalars import Scalar, bias_correction, scalar
@@ -47,7 +49,7 @@ class Muon(RuleOptimizer):
         rows, columns = state.shape[0], math.prod(state.shape[1:])
         o = d.reshape(-1, rows, columns)
         size = mx.sqrt(mx.square(o).sum(2, keepdims=True).sum(1, keepdims=True))
-        o = o / (mx.maximum(size, k.eps) if rule.eps_as_floor else size + k.eps)
+        o = o / apart(mx.maximum(size, k.eps) if rule.eps_as_floor else size + k.eps)
         o = _newton_schulz(o, rule.ns_steps).reshape(x.shape)
         aspect = {"rows": rows / columns, "columns": columns / rows, "adamw": 0}[rule.scale]
         gain = math.sqrt(max(1, aspect) if aspect else max(rows, columns) / 25)
@@ -58,7 +60,7 @@ def _newton_schulz(o: mx.array, steps: int) -> mx.array:
     """o ← (a + b·A + c·A²)·o, where A is the Gram matrix of the shorter side."""
     a, b, c = refopt.Muon.POLYNOMIAL
     tall, side = o.shape[1] > o.shape[2], min(o.shape[1:])
-    identity = mx.eye(side, dtype=o.dtype) * scalar(a)
+    identity = mx.array(a * np.eye(side), o.dtype)
     for _ in range(steps):
         gram = o.swapaxes(1, 2) @ o if tall else o @ o.swapaxes(1, 2)
         polynomial = mx.addmm(gram, gram, gram, alpha=c, beta=b) + identity

@@ -91,7 +91,7 @@ def test_the_encodings_are_the_specified_ones_bit_for_bit(dtype):
     x[:8] = [0, 1, -2, 1 + 2**-8, 1 - 2**-9, 1 - 2**-24, 2 - 2**-23, 1 + 3 * 2**-8]
     random, ours = (
         specified.random_bits(x.shape, 7, "m"),
-        narrow.random_bits(x.shape, mx.array(7), "m"),
+        narrow.random_bits(narrow.indices(x.shape), mx.array(7), "m"),
     )
     split = specified.split(x, np.dtype(dtype))
     pairs = [
