@@ -62,7 +62,8 @@ def main() -> None:
     parser.add_argument("-k", nargs="+", default=[""], metavar="TEXT", help="only rows named so")
     parser.add_argument("--full", action="store_true", help="every rule in every variant")
     parser.add_argument("--random", type=int, metavar="SEED", help="rules on random shapes")
-    parser.add_argument("--seconds", type=float, default=0.5, help="for each contender")
+    parser.add_argument("--seconds", type=float, default=0.15, help="for a contender's round")
+    parser.add_argument("--rounds", type=int, default=3, help="turns for each contender")
     parser.add_argument("--out", type=Path, default=Path("out"), help="the folder for results")
     arguments = parser.parse_args()
     os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
@@ -74,10 +75,10 @@ def main() -> None:
     rows = []
     for comparison in comparisons(arguments):
         if any(text in comparison.name for text in arguments.k):
-            timings = {
-                k: dataclasses.asdict(t) for k, t in measure(comparison, arguments.seconds).items()
-            }
-            rows.append({**comparison._asdict(), "contenders": None, "timings": timings})
+            measured = measure(comparison, arguments.seconds, arguments.rounds)
+            timings = {name: dataclasses.asdict(timing) for name, timing in measured.items()}
+            rows.append(comparison._asdict() | {"timings": timings})
+            del rows[-1]["contenders"]
             print(report.details(rows[-1]), end="\n\n", flush=True)
             results = setup | {"versions": versions, "rows": rows}
             (arguments.out / "benchmark.json").write_text(json.dumps(results, indent=1))

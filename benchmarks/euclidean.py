@@ -11,7 +11,7 @@ import numpy as np
 from mlx.utils import tree_map
 
 import mlx_backend
-from benchmarks.graph import kernels_and_bytes
+from benchmarks.graph import as_on_a_gpu, kernels_and_bytes
 from benchmarks.timing import Comparison, Contender
 from refopt.arrays import Array, Shape
 from refopt.rule import rule_named
@@ -74,15 +74,17 @@ def _on_mlx(
 
 
 def ours(job: Job, compiled: bool = False, one_stream: bool = False) -> Contender:
+    settings = SETTINGS.get(job.rule, {}) | {"max_grad_norm": job.clip}
+    optimizer = getattr(mlx_backend, job.rule).like("mlx", RATE, **settings)
+    if one_stream:
+        optimizer.to_device(mx.default_stream(mx.default_device()))
+
     def build(model: nn.Module) -> Any:
-        settings = SETTINGS.get(job.rule, {}) | {"max_grad_norm": job.clip}
-        optimizer = getattr(mlx_backend, job.rule).like("mlx", RATE, **settings)
-        if one_stream:
-            optimizer.to_device(mx.default_stream(mx.default_device()))
         optimizer.init(model.trainable_parameters())
         return lambda gradients: optimizer.update(model, gradients), optimizer.state
 
-    return _on_mlx(job, build, compiled, _tolerance(job))
+    contender = _on_mlx(job, build, compiled, _tolerance(job))
+    return contender._replace(graph=contender.graph and as_on_a_gpu(optimizer)(contender.graph))
 
 
 def mlx_own(job: Job, compiled: bool, master: bool = False) -> Contender:

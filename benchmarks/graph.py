@@ -1,18 +1,23 @@
 """Counts the kernels of an MLX step and the bytes that they move. Neither depends on the machine.
 
 The fused graph has no shapes, so sizes are carried along its edges from the inputs. That is exact
-for elementwise work in float32. A temporary counts as 4 bytes per element.
+for elementwise work. A temporary counts as 4 bytes per element, and an array's slices as equal.
 """
 
 import graphlib
 import io
+import math
 import re
-from collections import defaultdict
-from collections.abc import Callable
+from collections import Counter, defaultdict
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import Any
+from unittest import mock
 
 import mlx.core as mx
 
+from mlx_backend import cpu
+from mlx_backend.optimizer import RuleOptimizer
 from refopt.trees import flatten
 
 VIEWS = {"Reshape", "Flatten", "Unflatten", "Squeeze", "ExpandDims", "Broadcast", "View"}
@@ -39,6 +44,7 @@ def kernels_and_bytes(update: Callable[[], object], state: Any, gradients: Any) 
         needs[array].append(node)
     names = reads[needs["everything"][0]][1:]
     known = {n: (float(a.size), a.itemsize) for n, a in zip(names, inputs + outputs, strict=True)}
+    sliced = Counter(reads[node][0] for node, label in labels.items() if label == "Slice")
     kernels, moved = 0, 0.0
     for node in graphlib.TopologicalSorter(needs).static_order():
         if (label := labels.get(node)) is None:
@@ -49,6 +55,8 @@ def kernels_and_bytes(update: Callable[[], object], state: Any, gradients: Any) 
                 out: known.get(out, size) for out, size in zip(writes[node], sizes, strict=False)
             }
         elements = sum(n for n, _ in sizes) if label == "Concatenate" else max(sizes)[0]
+        if label == "Slice":
+            elements /= sliced[reads[node][0]]
         elements /= (
             len(writes[node]) if label == "Split" else elements if label in REDUCTIONS else 1
         )
@@ -59,3 +67,11 @@ def kernels_and_bytes(update: Callable[[], object], state: Any, gradients: Any) 
             kernels += len(sizes) if label == "Concatenate" else 1
             moved += sum(n * size for n, size in sizes + written)
     return kernels, round(moved)
+
+
+@contextmanager
+def as_on_a_gpu(optimizer: RuleOptimizer) -> Iterator[None]:
+    """A block in which the optimizer builds the graph that a GPU gets, on any device."""
+    with mock.patch.object(cpu, "LARGE", math.inf):
+        optimizer.to_device(mx.default_stream(mx.default_device()))
+        yield

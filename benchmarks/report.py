@@ -72,5 +72,6 @@ def plot(rows: list[Row], title: str, path: Path) -> None:
     axes.set(xscale="log", xlabel="peer's time / ours (right of the line, ours is faster)")
     axes.set(ylim=(len(rows), -1), title=title)
     axes.grid(color="0.9")
-    figure.legend(loc="outside lower center", ncols=4, fontsize=8)
+    if points:
+        figure.legend(loc="outside lower center", ncols=4, fontsize=8)
     figure.savefig(path, dpi=100)

@@ -5,7 +5,7 @@ import statistics
 import time
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import mlx.core as mx
 import numpy as np
@@ -55,10 +55,15 @@ class Timing:
     bytes_moved: int | None
 
 
-def measure(comparison: Comparison, seconds: float) -> dict[str, Timing]:
-    """Each contender's timing. `low` and `high` are the quartiles."""
-    timings, expected = {}, None
-    for name, build in comparison.contenders.items():
+def measure(comparison: Comparison, seconds: float, rounds: int) -> dict[str, Timing]:
+    """Each contender's timing. `low` and `high` are the quartiles.
+
+    Every round builds the contenders anew, so that a slow spell of the machine hits them all.
+    """
+    times: dict[str, list[float]] = {name: [] for name in comparison.contenders}
+    facts: dict[str, Any] = {}
+    expected = None
+    for name, build in [*comparison.contenders.items()] * rounds:
         gc.collect()
         mx.clear_cache()
         contender = build()
@@ -69,15 +74,17 @@ def measure(comparison: Comparison, seconds: float) -> dict[str, Timing]:
         if contender.tolerance is not None and not disagreement <= contender.tolerance:
             raise RuntimeError(f"{comparison.name}: {name} differs by {disagreement:.2g}")
         mx.reset_peak_memory()
-        times: list[float] = []
-        while len(times) < 5 or sum(times) < 1000 * seconds:
-            times.append(_timed(contender.step))
-        peak = mx.get_peak_memory() / 1e6
-        low, median, high = statistics.quantiles(times, n=4)
-        kernels, moved = contender.graph() if contender.graph else (None, None)
-        timings[name] = Timing(median, low, high, first, peak, disagreement, kernels, moved)
+        own: list[float] = []
+        while len(own) < 4 or sum(own) < 1000 * seconds:
+            own.append(_timed(contender.step))
+        times[name] += own
+        if name not in facts:
+            peak = mx.get_peak_memory() / 1e6
+            graph = contender.graph() if contender.graph else (None, None)
+            facts[name] = first, peak, disagreement, *graph
         del contender
-    return timings
+    quartiles = {name: statistics.quantiles(own, n=4) for name, own in times.items()}
+    return {n: Timing(mid, low, high, *facts[n]) for n, (low, mid, high) in quartiles.items()}
 
 
 def _timed(step: Callable[[], object]) -> float:

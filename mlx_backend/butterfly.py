@@ -1,6 +1,7 @@
 """The butterfly network of `refopt.butterfly` on MLX."""
 
 import math
+from typing import Any
 
 import mlx.core as mx
 
@@ -96,10 +97,12 @@ def _reordered(z: mx.array) -> mx.array:
     return mx.real(z)[order] + 1j * mx.imag(z)[order]
 
 
-@mx.custom_function
 @mx.compile
-def _network(twiddles: mx.array, z: mx.array) -> mx.array:
+def _last_values(twiddles: mx.array, z: mx.array) -> mx.array:
     return _values(stages_of(twiddles, len(z)), z)[-1]
+
+
+_network: Any = mx.custom_function(_last_values)
 
 
 @_network.vjp

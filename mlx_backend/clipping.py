@@ -2,13 +2,11 @@
 
 import mlx.core as mx
 import numpy as np
-from mlx.utils import tree_map
 
 import refopt
-from mlx_backend.fusion import slices
-from mlx_backend.scalars import literal, scalar
+from mlx_backend.scalars import literal, scalar, sharing_literals
 from mlx_backend.storage import widened
-from refopt.trees import Tree, flatten
+from refopt.trees import Tree, flatten, with_leaves
 
 FOLD = 8
 REMAINDER = 1 << 15  # folding a tensor further costs more kernels than it saves bytes
@@ -39,10 +37,9 @@ def shortened(a: mx.array) -> list[mx.array]:
     """A few short pieces of the last axis that together have its norm."""
     tails = []
     while a.shape[-1] > REMAINDER:
-        if extra := a.shape[-1] % FOLD:
-            tails.append(a[..., -extra:])
-            a = a[..., :-extra]
-        a = _folded(slices(a, FOLD, -1))
+        width, extra = divmod(a.shape[-1], FOLD)
+        tails += [a[..., -extra:]] if extra else []
+        a = _folded([a[..., i * width : (i + 1) * width] for i in range(FOLD)])
     return [a, *tails]
 
 
@@ -52,11 +49,11 @@ def joint_norm(pieces: list[mx.array]) -> mx.array:
     length = FOLD
     while length < a.shape[-1]:
         length *= FOLD
-    # A constant of its own also keeps the splits below from equalling others: see `slices`.
+    # A constant of its own also keeps the splits below from equalling others: see `fusion.slices`.
     zeros = mx.array(np.zeros(length - a.shape[-1]), a.dtype)
     a = mx.concatenate([a, mx.broadcast_to(zeros, (*a.shape[:-1], len(zeros)))], -1)
     while a.shape[-1] > 1:
-        a = _folded(mx.split(a, FOLD, axis=-1))
+        a = _folded(list(mx.split(a, FOLD, axis=-1)))
     return a.reshape(a.shape[:-1])
 
 
@@ -73,8 +70,11 @@ def factor(clipping: refopt.Clipping, size: mx.array) -> mx.array:
 
 
 @mx.compile
-def _norm_of_all(arrays: list[mx.array]) -> mx.array:
-    return joint_norm([piece for a in arrays for piece in shortened(a.flatten())])
+def _clipped(arrays: list[mx.array], limit: mx.array) -> tuple[list[mx.array], mx.array]:
+    with sharing_literals({}):
+        size = joint_norm([piece for a in arrays for piece in shortened(a.flatten())])
+    scale = scalar(mx.where(size > limit, limit / size, 1.0))
+    return [(g * scale).astype(g.dtype) for g in arrays], size
 
 
 def clip_grad_norm(grads: Tree, max_norm: float) -> tuple[Tree, mx.array]:
@@ -84,6 +84,6 @@ def clip_grad_norm(grads: Tree, max_norm: float) -> tuple[Tree, mx.array]:
     """
     if max_norm < 0:
         raise ValueError(f"max_norm must not be negative, got {max_norm}")
-    size = _norm_of_all(list(flatten(grads).values()))
-    scale = mx.where(size > max_norm, max_norm / size, 1.0)
-    return tree_map(lambda g: (g * scale).astype(g.dtype), grads), size
+    leaves = flatten(grads)
+    clipped, size = _clipped(list(leaves.values()), mx.array(max_norm, mx.float32))
+    return with_leaves(grads, dict(zip(leaves, clipped, strict=True))), size

@@ -81,7 +81,10 @@ def join(x: mx.array, residual: mx.array, stages: list[mx.array] | None = None) 
 
 
 def _last_place(x: mx.array) -> mx.array:
-    """The step from a float32 to the next one outward. Reading its bits would end the kernel."""
+    """The step from a float32 to the next one outward. Reading its bits would end the kernel.
+
+    Where this underflows, below 1e-37 or on a GPU 1e-30, the residual is lost.
+    """
     return (x + x * literal(ONE_STEP)) - x
 
 

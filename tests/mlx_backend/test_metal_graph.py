@@ -1,10 +1,14 @@
 """Walks each step's graph for what Metal lacks. It runs anywhere, so it runs no Metal."""
 
+from contextlib import nullcontext
+from functools import partial
+
 import mlx.core as mx
+import numpy as np
 import pytest
 
 import mlx_backend as optim
-from benchmarks.graph import kernels_and_bytes
+from benchmarks.graph import as_on_a_gpu, kernels_and_bytes
 from refopt.trees import flatten
 from tests.mlx_backend.helpers import module
 from tests.support import EUCLIDEAN, RIEMANNIAN, settings_for
@@ -84,21 +88,40 @@ def test_the_walk_finds_the_named_exceptions():
         assert lacking_on_metal(lambda x: x.astype(mx.float64), mx.ones(1)) == {"float64"}
 
 
+@pytest.mark.parametrize("name", ["SGD", "Lion"])
+def test_only_a_cpu_gets_float64_scalars_for_a_large_step(name):
+    optimizer, x = getattr(optim, name)(**settings_for(name)), mx.ones((300, 300))
+    with as_on_a_gpu(optimizer):
+        assert not lacking_in_step(optimizer, x)
+
+
+def cost_per_tensor(name, dtype, setting=nullcontext, **limits):
+    """Kernels, and bytes per element beyond those of the moments."""
+
+    def cost(tensors):
+        model = module(layers=[mx.ones((300, 300), dtype) for _ in range(tensors)])
+        optimizer = getattr(optim, name)(**settings_for(name), **limits)
+        gradients = {"layers": [x * 1 for x in model.layers]}
+        state = [model.state, optimizer.to_device(mx.default_stream(mx.default_device())).state]
+        with setting(optimizer):
+            optimizer.update(model, gradients)
+            mx.eval(state, gradients)
+            update = partial(optimizer.update, model, gradients)
+            kernels, moved = kernels_and_bytes(update, state, gradients)
+        moments = len(optimizer.state["packs"]["p0"].keys() - {"residual"})
+        return np.array([kernels, moved / 300**2 - 8 * moments * tensors])
+
+    return ((cost(8) - cost(4)) / 4).tolist()
+
+
 @pytest.mark.parametrize("name", EUCLIDEAN[:8])
 def test_a_large_step_is_one_kernel_per_tensor_at_the_least_bytes(name):
-    def cost(tensors):
-        model = module(layers=[mx.ones((300, 300)) for _ in range(tensors)])
-        optimizer, gradients = (
-            getattr(optim, name)(**settings_for(name)),
-            {"layers": [x * 1 for x in model.layers]},
-        )
-        state = [model.state, optimizer.to_device(mx.default_stream(mx.default_device())).state]
-        optimizer.update(model, gradients)
-        mx.eval(state, gradients)
-        return kernels_and_bytes(lambda: optimizer.update(model, gradients), state, gradients), len(
-            optimizer.state["packs"]["p0"]
-        )
+    assert cost_per_tensor(name, mx.float32) == pytest.approx([1, 12], abs=0.01)
 
-    ((kernels, moved), moments), ((more_kernels, more_moved), _) = cost(4), cost(8)
-    assert more_kernels - kernels == 4
-    assert (more_moved - moved) / (4 * 300 * 300) == pytest.approx(12 + 8 * moments, rel=1e-3)
+
+@pytest.mark.parametrize("name", ["SGD", "AdamW", "Lion"])
+def test_on_a_gpu_so_is_a_bfloat16_step_and_clipping_adds_one_read(name):
+    assert cost_per_tensor(name, mx.bfloat16, as_on_a_gpu) == pytest.approx([1, 10], abs=0.01)
+    kernels, moved = cost_per_tensor(name, mx.bfloat16, as_on_a_gpu, max_grad_norm=1.0)
+    # The fold, and the copy of its result. That is an eighth as long, and is folded in turn.
+    assert kernels == 3 and 12 < moved < 15

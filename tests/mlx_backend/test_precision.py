@@ -117,6 +117,19 @@ def test_the_encodings_are_the_specified_ones_bit_for_bit(dtype):
     )
 
 
+def test_every_bfloat16_from_1e_37_up_splits_and_joins_as_specified():
+    high = np.arange(0x0200, 0x7F7F) << 16
+    low = [0, 1, 0x7FFF, 0x8000, 0x8001, 0xFFFF, 0x1234]
+    x = specified.from_bits(np.add.outer(high, low)).ravel()
+    x = np.concatenate([x, -x, [0]], dtype="f")
+    if mx.default_device() != mx.cpu:
+        x = x[abs(x) > 1e-30]  # below that the last place is subnormal, which a GPU flushes
+    expected = specified.split(x, np.dtype("bfloat16"))
+    got = mx.compile(lambda x: narrow.split(x, mx.bfloat16))(mx.array(x))
+    assert all(np.array_equal(to_numpy(a), b) for a, b in zip(got, expected, strict=True))
+    assert np.array_equal(mx.compile(narrow.join)(*got), x)
+
+
 def test_nan_stays_nan():
     nan = mx.array([0x7FFFFFFF, 0xFFFFFFFF], mx.uint32).view(mx.float32)
     for dtype in (mx.bfloat16, mx.float16):
