@@ -93,17 +93,27 @@ class Lorentz(Manifold):
 
     def gradient_and_square(self, x: mx.array, g: mx.array) -> tuple[mx.array, mx.array]:
         """The first coordinate of this gradient is wrong. No map reads it."""
-        s, k = x[..., 1:], self._k
         radius, along, across, _ = _split(x, g)
-        time = self._time(s)
-        share = (radius * along + time * g[..., :1]) / k
-        radial = along * time + radius * g[..., :1]
-        return g + per_point(share) * x, across + radial * radial / k
+        radial = along * self._time_of(x) + radius * g[..., :1]
+        return g + per_point(self._share(x, g)) * x, across + radial * radial / self._k
+
+    def _time_of(self, x: mx.array) -> mx.array:
+        return mx.sqrt(self._k + _spatial_dot(x, x))
+
+    def _share(self, x: mx.array, g: mx.array) -> mx.array:
+        """The multiple of x that the Riemannian gradient adds to g."""
+        return (_spatial_dot(x, g) + self._time_of(x) * g[..., :1]) / self._k
+
+    def follow(self, x: mx.array, g: mx.array, scale: mx.array) -> mx.array:
+        radius, along, across, rest = _split(x, g)
+        return self._move(x, scale, radius, along + self._share(x, g) * radius, across, rest)[0]
 
     def move(self, x: mx.array, v: mx.array, scale: mx.array) -> tuple[mx.array, mx.array]:
+        return self._move(x, scale, *_split(x, v))
+
+    def _move(self, x: mx.array, scale: mx.array, *split: mx.array) -> tuple[mx.array, mx.array]:
         """All of it happens in the plane of x and v, so it is worked out on numbers per point."""
-        k, x0 = self._k, self._time(x[..., 1:])
-        radius, along, across, rest = _split(x, v)
+        k, x0, (radius, along, across, rest) = self._k, self._time_of(x), split
         a, b = self._geodesic(mx.abs(scale) * mx.sqrt(across + k * mx.square(along / x0)))
         b = b * scale
         ahead, aside = a * radius + b * along, b * b * across
@@ -122,7 +132,7 @@ class Lorentz(Manifold):
         of_x = ratio(along + share * (radius + ahead), radius, 0)
         w = per_point(of_x) * x + per_point(1 + share * b) * rest
         # What noise is left must not take the point off the manifold, so it is measured once more.
-        length = mx.sqrt(dot(t[..., 1:], t[..., 1:]))
+        length = mx.sqrt(_spatial_dot(t, t))
         shrink, first = self._shrink(length), mx.array([True] + [False] * (x.shape[-1] - 1))
         y = mx.where(
             first, per_point(mx.sqrt(k + mx.square(shrink * length))), per_point(shrink) * t
@@ -154,8 +164,12 @@ class Lorentz(Manifold):
         return x, self._tangent(x[..., 1:], v[..., 1:])
 
 
+def _spatial_dot(a: mx.array, b: mx.array) -> mx.array:
+    return (a * b)[..., 1:].sum(-1, keepdims=True)
+
+
 def _split(x: mx.array, u: mx.array) -> tuple[mx.array, mx.array, mx.array, mx.array]:
     """In space: ‖x‖, the length of u along x, the rest's squared length, and that rest."""
-    square, product = dot(x[..., 1:], x[..., 1:]), dot(x[..., 1:], u[..., 1:])
+    square, product = _spatial_dot(x, x), _spatial_dot(x, u)
     rest, radius = u - per_point(ratio(product, square, 0)) * x, mx.sqrt(square)
-    return radius, ratio(product, radius, 0), dot(rest[..., 1:], rest[..., 1:]), rest
+    return radius, ratio(product, radius, 0), _spatial_dot(rest, rest), rest

@@ -96,6 +96,10 @@ class Manifold:
         y = self.retract(x, per_point(scale) * v)
         return y, self.transport(x, y, v)
 
+    def follow(self, x: mx.array, g: mx.array, scale: mx.array) -> mx.array:
+        """Where `move` goes along the Riemannian gradient for g, which need not be formed."""
+        return self.move(x, self.gradient_and_square(x, g)[0], scale)[0]
+
 
 def counterpart(spec: refopt.Manifold) -> Manifold:
     """The backend's manifold with the settings of this one."""

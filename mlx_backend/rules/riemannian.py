@@ -15,9 +15,18 @@ def tangent_gradient(
     rule: RiemannianRule[Any], k: Coefficients, x: mx.array, g: mx.array
 ) -> tuple[mx.array, mx.array]:
     """The Riemannian gradient after weight decay, and its squared length at each point."""
-    return counterpart(rule.manifold).gradient_and_square(
-        x, g + k.l2 * x if rule.weight_decay else g
-    )
+    return counterpart(rule.manifold).gradient_and_square(x, _decayed(rule, k, x, g))
+
+
+def followed(
+    rule: RiemannianRule[Any], k: Coefficients, x: mx.array, g: mx.array, scale: mx.array
+) -> mx.array:
+    """The point after a step of `scale` times that gradient."""
+    return counterpart(rule.manifold).follow(x, _decayed(rule, k, x, g), scale)
+
+
+def _decayed(rule: RiemannianRule[Any], k: Coefficients, x: mx.array, g: mx.array) -> mx.array:
+    return g + k.l2 * x if rule.weight_decay else g
 
 
 def stabilized(

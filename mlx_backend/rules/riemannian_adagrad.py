@@ -4,9 +4,8 @@ import mlx.core as mx
 
 import refopt
 from mlx_backend.arithmetic import Coefficients
-from mlx_backend.manifolds import counterpart
 from mlx_backend.optimizer import RuleOptimizer
-from mlx_backend.rules.riemannian import stabilized_point, tangent_gradient
+from mlx_backend.rules.riemannian import followed, stabilized_point, tangent_gradient
 from mlx_backend.scalars import Scalar, decayed_rate
 from mlx_backend.storage import Moments
 
@@ -30,7 +29,7 @@ class RiemannianAdagrad(RuleOptimizer):
     def advance(
         rule: refopt.RiemannianAdagrad, k: Coefficients, x: mx.array, g: mx.array, state: Moments
     ) -> mx.array:
-        r, square = tangent_gradient(rule, k, x, g)
+        _, square = tangent_gradient(rule, k, x, g)
         s = state.put("sum", state["sum"] + square)
-        y, _ = counterpart(rule.manifold).move(x, r, k.rate / (mx.sqrt(s) + k.eps))
+        y = followed(rule, k, x, g, k.rate / (mx.sqrt(s) + k.eps))
         return stabilized_point(rule, state, y)

@@ -6,7 +6,7 @@ import refopt
 from mlx_backend.arithmetic import Coefficients
 from mlx_backend.manifolds import counterpart
 from mlx_backend.optimizer import RuleOptimizer
-from mlx_backend.rules.riemannian import stabilized, stabilized_point, tangent_gradient
+from mlx_backend.rules.riemannian import followed, stabilized, stabilized_point, tangent_gradient
 from mlx_backend.scalars import Scalar, scalar
 from mlx_backend.storage import Moments
 
@@ -25,10 +25,10 @@ class RiemannianSGD(RuleOptimizer):
     def advance(
         rule: refopt.RiemannianSGD, k: Coefficients, x: mx.array, g: mx.array, state: Moments
     ) -> mx.array:
+        if not rule.momentum:
+            return stabilized_point(rule, state, followed(rule, k, x, g, k.rate))
         manifold = counterpart(rule.manifold)
         r, _ = tangent_gradient(rule, k, x, g)
-        if not rule.momentum:
-            return stabilized_point(rule, state, manifold.move(x, r, k.rate)[0])
         b = k.momentum * state["velocity"] + k.gain * r
         if rule.nesterov:
             y, _ = manifold.move(x, r + k.momentum * b, k.rate)
