@@ -1,7 +1,8 @@
 """Counts the kernels of an MLX step and the bytes that they move. Neither depends on the machine.
 
 The fused graph has no shapes, so sizes are carried along its edges from the inputs. That is exact
-for elementwise work. A temporary counts as 4 bytes per element, and an array's slices as equal.
+for elementwise work. A temporary counts as 4 bytes per element, an array's slices as equal,
+and a lone slice as one element.
 """
 
 import graphlib
@@ -50,13 +51,10 @@ def kernels_and_bytes(update: Callable[[], object], state: Any, gradients: Any) 
         if (label := labels.get(node)) is None:
             continue
         sizes = [known.get(array, (1.0, 4)) for array in reads[node]] or [(1.0, 4)]
-        if label == "Depends":
-            known |= {
-                out: known.get(out, size) for out, size in zip(writes[node], sizes, strict=False)
-            }
         elements = sum(n for n, _ in sizes) if label == "Concatenate" else max(sizes)[0]
         if label == "Slice":
-            elements /= sliced[reads[node][0]]
+            parts = sliced[reads[node][0]]
+            elements = elements / parts if parts > 1 else 1
         elements /= (
             len(writes[node]) if label == "Split" else elements if label in REDUCTIONS else 1
         )

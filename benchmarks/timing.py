@@ -1,6 +1,7 @@
 """Runs the contenders of one comparison in turn, and checks that they compute the same thing."""
 
 import gc
+import itertools
 import statistics
 import time
 from collections.abc import Callable
@@ -59,11 +60,12 @@ def measure(comparison: Comparison, seconds: float, rounds: int) -> dict[str, Ti
     """Each contender's timing. `low` and `high` are the quartiles.
 
     Every round builds the contenders anew, so that a slow spell of the machine hits them all.
+    The first step is that of the last round, so it has the tracing and no kernel compiler.
     """
     times: dict[str, list[float]] = {name: [] for name in comparison.contenders}
     facts: dict[str, Any] = {}
     expected = None
-    for name, build in [*comparison.contenders.items()] * rounds:
+    for turn, (name, build) in itertools.product(range(rounds), comparison.contenders.items()):
         gc.collect()
         mx.clear_cache()
         contender = build()
@@ -78,7 +80,7 @@ def measure(comparison: Comparison, seconds: float, rounds: int) -> dict[str, Ti
         while len(own) < 4 or sum(own) < 1000 * seconds:
             own.append(_timed(contender.step))
         times[name] += own
-        if name not in facts:
+        if turn == rounds - 1:
             peak = mx.get_peak_memory() / 1e6
             graph = contender.graph() if contender.graph else (None, None)
             facts[name] = first, peak, disagreement, *graph

@@ -17,6 +17,7 @@ class Arithmetic:
 
     `rule` is always the reference's frozen configuration, an instance of `SPEC`.
     `VECTORIZABLE` says that g++ can vectorize the step: it has one moment, and no square root.
+    On a CPU, its large kernels then get their coefficients by way of float64.
     """
 
     SPEC: ClassVar[type[refopt.Rule[Any]]]
@@ -30,7 +31,7 @@ class Arithmetic:
 
     @staticmethod
     def coefficients(rule: Any, lr: mx.array, t: mx.array) -> dict[str, Scalar]:
-        """Everything that is the same for all elements in step t, by name."""
+        """Everything that is the same for all elements in step t, by name. One is "rate"."""
         raise NotImplementedError
 
     @staticmethod

@@ -1,7 +1,6 @@
 """The butterfly network of `refopt.butterfly` on MLX."""
 
 import math
-from typing import Any
 
 import mlx.core as mx
 
@@ -55,7 +54,7 @@ def loss_gradient(
     encoder: mx.array, decoder: mx.array, signal: mx.array, spectrum_weight: float = 1.0
 ) -> tuple[mx.array, mx.array]:
     """The gradients of `loss` for the encoder and the decoder."""
-    # Autodiff gives the same, but runs each network forward twice.
+    # Autodiff gives the same, in three times as many kernels.
     x = _columns(signal)
     n, order = len(x), bit_reversal(len(x))
     encoder_stages, decoder_stages = stages_of(encoder, n), stages_of(decoder, n)
@@ -63,8 +62,8 @@ def loss_gradient(
     decoding = forward(decoder_stages, mx.conj(encoding[-1][order]))
     of_decoder, g = backward(decoder_stages, decoding, decoding[-1] - scalar(n) * mx.conj(x))
     g = mx.conj(g[order]) + scalar(spectrum_weight) * (encoding[-1] - mx.fft.fft(x, axis=0))
-    of_encoder, share = backward(encoder_stages, encoding, g)[0], scalar(1 / signal.size)
-    return _like(encoder, of_encoder * share), _like(decoder, of_decoder * share)
+    of_encoder, count = backward(encoder_stages, encoding, g)[0], scalar(signal.size)
+    return _like(encoder, of_encoder / count), _like(decoder, of_decoder / count)
 
 
 def gauss_newton_step(
@@ -76,6 +75,8 @@ def gauss_newton_step(
 
 def _columns(signal: mx.array) -> mx.array:
     """Complex, as [n, batch], so that every stage works on long rows."""
+    if not signal.size:
+        raise ValueError(f"the signal is empty: it has shape {signal.shape}")
     return signal.reshape(-1, signal.shape[-1]).T.astype(mx.complex64)
 
 
@@ -87,30 +88,9 @@ def _like(twiddles: mx.array, pairs: mx.array) -> mx.array:
     return pairs.astype(twiddles.dtype).reshape(twiddles.shape)
 
 
-def _values(stages: list[mx.array], z: mx.array) -> list[mx.array]:
-    return forward(stages, _reordered(z))
-
-
-def _reordered(z: mx.array) -> mx.array:
-    # The gradient of indexing is a scatter, and Metal scatters no complex numbers.
+@mx.compile
+def _network(twiddles: mx.array, z: mx.array) -> mx.array:
     order = bit_reversal(len(z))
-    return mx.real(z)[order] + 1j * mx.imag(z)[order]
-
-
-@mx.compile
-def _last_values(twiddles: mx.array, z: mx.array) -> mx.array:
-    return _values(stages_of(twiddles, len(z)), z)[-1]
-
-
-_network: Any = mx.custom_function(_last_values)
-
-
-@_network.vjp
-@mx.compile
-def _network_gradient(
-    inputs: tuple[mx.array, mx.array], g: mx.array, _: mx.array
-) -> tuple[mx.array, mx.array]:
-    twiddles, z = inputs
-    stages = stages_of(twiddles, len(z))
-    pairs, g = backward(stages, _values(stages, z), g)
-    return _like(twiddles, pairs), _reordered(g)
+    # The gradient of indexing is a scatter, and Metal scatters no complex numbers.
+    reordered = mx.real(z)[order] + 1j * mx.imag(z)[order]
+    return forward(stages_of(twiddles, len(z)), reordered, for_autodiff=True)[-1]

@@ -22,13 +22,15 @@ def bit_reversal(n: int) -> mx.array:
     return mx.array(order)
 
 
-def forward(stages: list[mx.array], z: mx.array) -> list[mx.array]:
+def forward(stages: list[mx.array], z: mx.array, for_autodiff: bool = False) -> list[mx.array]:
     """The values before each stage and after the last, from rows in bit-reversed order."""
     values = [z]
     for w in stages:
         p, q = _ends(values[-1], w)
-        turned = _product(w, q)
-        values.append(_joined(p + turned, p - turned))
+        turned = w * q if for_autodiff else _product(w, q)
+        ends = [p + turned, p - turned]
+        # The gradient of a concatenation is two views, and that of `_joined` is four kernels.
+        values.append(mx.concatenate(ends, axis=1) if for_autodiff else _joined(*ends))
     return [*values[:-1], values[-1].reshape(z.shape)]
 
 

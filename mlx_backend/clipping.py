@@ -85,5 +85,6 @@ def clip_grad_norm(grads: Tree, max_norm: float) -> tuple[Tree, mx.array]:
     if max_norm < 0:
         raise ValueError(f"max_norm must not be negative, got {max_norm}")
     leaves = flatten(grads)
-    clipped, size = _clipped(list(leaves.values()), mx.array(max_norm, mx.float32))
+    dtype = mx.float64 if any(g.dtype == mx.float64 for g in leaves.values()) else mx.float32
+    clipped, size = _clipped(list(leaves.values()), mx.array(max_norm, dtype))
     return with_leaves(grads, dict(zip(leaves, clipped, strict=True))), size

@@ -13,6 +13,7 @@ from typing import Any
 import mlx.core as mx
 
 from mlx_backend.arithmetic import Coefficients
+from mlx_backend.fusion import apart
 from mlx_backend.scalars import Literals, sharing_literals
 
 Place = mx.Device | mx.DeviceType | mx.Stream | mx.ThreadLocalStream
@@ -43,24 +44,27 @@ class Lane:
         """A scalar for this lane. Streams that shared one would wait for each other."""
         return value if self.first else (value * mx.array([1], value.dtype)).reshape(())
 
-    def paced(self, k: Coefficients, size: int, copies: int, vectorizable: bool) -> Coefficients:
-        """The coefficients for a pack, held back until the last of `results` is nearly there.
+    def paced(self, k: Coefficients, x: mx.array, copies: int, wide: bool) -> Coefficients:
+        """The coefficients for x, held back until the last of `results` is nearly there.
 
         A kernel with several outputs reuses none of its inputs. If MLX runs ahead and allocates
-        for many such kernels, the memory is new and each page faults. Idle nodes use up its
+        for many such kernels, the memory is new and each page faults. Idle views use up its
         lookahead, so that a kernel gets the buffers that an earlier one has just freed.
+
+        With `wide`, the kernel reads them as float64. g++ vectorizes a loop only if it has few
+        pairs of pointers to check for aliasing, and those of two types need no check.
         """
-        wait = []
-        if len(self.results) % LONGEST_CHAIN:
-            wait = [mx.stop_gradient(self.results[-1])]
-            for _ in range(min(size // ELEMENTS_PER_NODE, LOOKAHEAD // self.among) - copies):
-                wait = [mx.depends(mx.array(0), wait)]
-        # g++ vectorizes a loop only if it need not check many pairs of floats for aliasing.
-        dtype = mx.float64 if vectorizable else mx.float32
-        values = mx.depends([value.astype(dtype) for value in vars(k).values()], wait)
-        return Coefficients(
-            **{n: v.astype(mx.float32) for n, v in zip(vars(k), values, strict=True)}
-        )
+        chained = len(self.results) % LONGEST_CHAIN
+        source = mx.stop_gradient(self.results[-1] if chained else x)
+        tick = source[(0,) * source.ndim].view(getattr(mx, f"int{8 * source.itemsize}"))
+        idle = min(x.size // ELEMENTS_PER_NODE, LOOKAHEAD // self.among) - copies
+        for _ in range(idle // 2 if chained else 0):
+            tick = apart(tick)
+        # This costs the kernel nothing, and unlike `mx.depends` it has a vmap and a jvp.
+        always = tick == tick
+        held = {n: v.astype(mx.float64) for n, v in vars(k).items()} if wide else {"rate": k.rate}
+        held = {name: mx.where(always, v, v).astype(mx.float32) for name, v in held.items()}
+        return Coefficients(**vars(k) | held)
 
 
 def is_large_on_cpu(x: mx.array, large: int | None = None) -> bool:

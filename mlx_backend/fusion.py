@@ -37,5 +37,5 @@ def in_one_kernel(result: mx.array, stages: Sequence[mx.array]) -> mx.array:
 
 
 def _chain(stages: Sequence[mx.array]) -> mx.array:
-    """Each stage has a user here that the walk comes to only after all later stages."""
+    """c + (b + −a). The walk has not met a's user while it is under b or c, so a waits for it."""
     return functools.reduce(lambda earlier, stage: stage + earlier, stages[1:], -stages[0])

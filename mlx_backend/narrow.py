@@ -54,10 +54,13 @@ def round_stochastically(x: mx.array, dtype: mx.Dtype, random: mx.array) -> mx.a
 def split(master: mx.array, dtype: mx.Dtype) -> tuple[mx.array, mx.array]:
     """A float32 as the nearest 16-bit float and an int16 from which `join` restores the rest."""
     if dtype == mx.bfloat16:
-        unit = _last_place(master)
+        unit = _successor(master) - master
         residual = (master / unit).astype(mx.int32).astype(mx.int16)
-        # master − residual · unit. The negations are short ways back, as in `in_one_kernel`.
-        return (residual.astype(mx.float32) * -unit - -master).astype(dtype), residual
+        # This is master − residual · unit, or master if that is infinite. Each negation gives
+        # the kernel a short way back to its operand: see `in_one_kernel`.
+        rest = residual.astype(mx.float32)
+        change = rest * -unit
+        return (mx.where(change == change, change, rest) - -master).astype(dtype), residual
     x = master.astype(dtype)
     units = mx.round((master - x) / (_float16_size(x) * literal(FLOAT16_UNIT)))
     units = mx.minimum(units, literal(32767))
@@ -77,15 +80,15 @@ def join(x: mx.array, residual: mx.array, stages: list[mx.array] | None = None) 
     rough = wide + wide * (rest * literal(ONE_STEP))
     if stages is not None:
         stages.append(rough)
-    return wide + rest * _last_place(rough)
+    return wide - rest * (rough - _successor(rough))  # an addition would turn −0 into +0
 
 
-def _last_place(x: mx.array) -> mx.array:
-    """The step from a float32 to the next one outward. Reading its bits would end the kernel.
+def _successor(x: mx.array) -> mx.array:
+    """The next float32 outward. Reading the bits of x would take a view, and so end the kernel.
 
-    Where this underflows, below 1e-37 or on a GPU 1e-30, the residual is lost.
+    Where the product underflows, below 1e-37 or on a GPU 1e-30, the residual is lost.
     """
-    return (x + x * literal(ONE_STEP)) - x
+    return x + x * literal(ONE_STEP)
 
 
 def _float16_size(x: mx.array) -> mx.array:

@@ -110,8 +110,8 @@ class RuleOptimizer(Arithmetic, Checkpointing, mlx.optimizers.Optimizer):
 
     def update(self, model: mlx.nn.Module, gradients: Tree) -> None:
         """Step the model's parameters."""
-        usual = type(self).apply_gradients is RuleOptimizer.apply_gradients
-        if not usual or type(model).update is not mlx.nn.Module.update:
+        methods = [getattr(m, "__func__", m) for m in (self.apply_gradients, model.update)]
+        if methods != [RuleOptimizer.apply_gradients, mlx.nn.Module.update]:
             model.update(self.apply_gradients(gradients, model))
             return
         # The same with one walk over the tree, and not three.

@@ -82,8 +82,7 @@ def step(
         with lane.entered():
             t, k, own_accepted = scalars(work.cohort, lane)
             if work.fields and is_large_on_cpu(work.x):
-                vectorizable = arithmetic_of(rule).VECTORIZABLE
-                k = lane.paced(k, work.x.size, len(work.pack.members), vectorizable)
+                k = lane.paced(k, work.x, len(work.pack.members), arithmetic_of(rule).VECTORIZABLE)
             _advance(work, rule, limits, t, k, own_accepted)
             lane.results.append(work.x)
 

@@ -46,13 +46,8 @@ class PoincareBall(Manifold):
         return dot(u, v) * mx.square(2 / self._gap(x))
 
     def gradient_and_square(self, x: mx.array, g: mx.array) -> tuple[mx.array, mx.array]:
-        return g * per_point(self._weight(x)), fused_dot(g, g) * self._weight(x)
-
-    def follow(self, x: mx.array, g: mx.array, scale: mx.array) -> mx.array:
-        return self.move(x, g, scale * self._weight(x))[0]
-
-    def _weight(self, x: mx.array) -> mx.array:
-        return mx.square(_gap_of(self._c * fused_dot(x, x)) / 2)
+        weight = mx.square(_gap_of(self._c * fused_dot(x, x)) / 2)
+        return g * per_point(weight), fused_dot(g, g) * weight
 
     def transport(self, x: mx.array, y: mx.array, v: mx.array) -> mx.array:
         e = y - x

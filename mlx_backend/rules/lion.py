@@ -28,7 +28,7 @@ class Lion(RuleOptimizer):
     ) -> mx.array:
         old = state["exp_avg"]
         state.put("exp_avg", k.beta2 * old + k.beta2_rest * g)
-        c = k.beta1 * old + k.beta1_rest * g
+        c = state.stage(k.beta1 * old + k.beta1_rest * g)
         # Unlike `mx.sign`, this has no branch for a CPU to mispredict.
         sign = (c > k.zero).astype(mx.int32) - (c < k.zero).astype(mx.int32)
         return k.keep * x - k.rate * state.stage(sign.astype(x.dtype))

@@ -1,6 +1,7 @@
 """Packs, lanes, pieces and kernel boundaries are there for speed, and must change no value."""
 
 import threading
+from unittest import mock
 
 import mlx.core as mx
 import numpy as np
@@ -100,12 +101,16 @@ def test_one_array_can_be_the_gradient_of_two_parameters_in_a_compiled_step(limi
     np.testing.assert_allclose(new, np.full((2, size), -((together * size) ** -0.5)), rtol=1e-6)
 
 
-def test_a_large_step_is_differentiable():
-    def total(gradients):
-        new = optim.SGD(0.5, 0.9).apply_gradients(gradients, [mx.zeros(70_000)] * 4)
-        return sum(x.sum() for x in new)
+def test_a_large_step_can_be_differentiated_mapped_and_exported(tmp_path):
+    def total(g):
+        new = optim.SGD(0.5, 0.9).apply_gradients([g, 2 * g, g, g], [mx.zeros(70_000)] * 4)
+        return sum(x[0] for x in new)
 
-    assert np.unique(mx.grad(total)([mx.ones(70_000) for _ in range(4)])).tolist() == [-0.5]
+    g = mx.ones(70_000)
+    assert mx.grad(total)(g)[0].item() == mx.jvp(total, [g], [g])[1][0].item() == -2.5
+    assert mx.vmap(total)(mx.stack([g, 2 * g])).tolist() == [-2.5, -5]
+    mx.export_function(str(tmp_path / "step.mlxfn"), total, g)
+    assert mx.import_function(str(tmp_path / "step.mlxfn"))(g)[0].item() == -2.5
 
 
 def test_update_goes_through_what_a_subclass_overrides():
@@ -122,3 +127,6 @@ def test_update_goes_through_what_a_subclass_overrides():
     Halving(1.0).update(plain, {"w": mx.ones(())})
     optim.SGD(1.0).update(positive, {"w": mx.ones(())})
     assert (plain.w.item(), positive.w.item()) == (-0.5, 1)
+    with mock.patch.object(optimizer := optim.SGD(1.0), "apply_gradients", lambda g, _: g):
+        optimizer.update(plain, {"w": mx.array(7.0)})
+    assert plain.w.item() == 7

@@ -78,6 +78,7 @@ def test_twiddles_and_rotary():
     for method in ("sgd", "adam", "diag_precond", "gauss_newton"):
         assert not lacking_in_step(optim.Twiddle(0.1, method, grad_clip=1.0), w)
     assert not lacking_on_metal(optim.butterfly.loss_gradient, w, w * 1, mx.ones((2, 4)))
+    assert not lacking_on_metal(mx.grad(optim.butterfly.loss), w, w * 1, mx.ones((2, 4)))
     assert not lacking_on_metal(rope, mx.ones((2, 3, 4)), mx.array([1, 2]))
 
 

@@ -130,6 +130,19 @@ def test_every_bfloat16_from_1e_37_up_splits_and_joins_as_specified():
     assert np.array_equal(mx.compile(narrow.join)(*got), x)
 
 
+def test_bfloat16_keeps_infinities_and_the_sign_of_zero():
+    x = mx.array([np.inf, -np.inf, mx.finfo(mx.float32).max, -0.0, 0.0])
+    rounded, residual = narrow.split(x, mx.bfloat16)
+    assert str(rounded.tolist()) == "[inf, -inf, inf, -0.0, 0.0]"
+    assert str(narrow.join(rounded, residual)[3:].tolist()) == "[-0.0, 0.0]"
+
+
+def test_clip_grad_norm_keeps_a_float64_limit():
+    with mx.stream(mx.cpu):
+        clipped, _ = optim.clip_grad_norm([mx.array([3, 4], mx.float64)], 0.1)
+        assert clipped[0].tolist() == pytest.approx([0.06, 0.08], rel=1e-14)
+
+
 def test_nan_stays_nan():
     nan = mx.array([0x7FFFFFFF, 0xFFFFFFFF], mx.uint32).view(mx.float32)
     for dtype in (mx.bfloat16, mx.float16):
