@@ -6,6 +6,7 @@ import mlx.core as mx
 
 import refopt
 from mlx_backend.arithmetic import Coefficients
+from mlx_backend.fusion import apart
 from mlx_backend.optimizer import RuleOptimizer
 from mlx_backend.scalars import Scalar, average, scalar
 from mlx_backend.storage import Moments
@@ -52,9 +53,8 @@ class Adafactor(RuleOptimizer):
             r = averaged("row_var", _mean(mx.square(g), axes[1:]))
             c = averaged("col_var", _mean(mx.square(g), axes[:1]))
             # Roots first: with a zero gradient, r · c is 1e-60 and so no float32.
-            inverse_root = (
-                mx.sqrt(mx.maximum(_mean(r, axes[:1]), k.floor)) * mx.rsqrt(r) * mx.rsqrt(c)
-            )
+            of_rows = mx.sqrt(mx.maximum(_mean(r, axes[:1]), k.floor)) * mx.rsqrt(r)
+            inverse_root = apart(of_rows) * apart(mx.rsqrt(c))
         else:
             inverse_root = mx.rsqrt(averaged("variance", mx.square(g)))
         u = g * (
@@ -63,10 +63,10 @@ class Adafactor(RuleOptimizer):
         alpha = k.rate
         if rule.scale_parameter:
             alpha = alpha * mx.maximum(k.eps2, mx.abs(k.measured) * rms(x))
-        d = u * (alpha / mx.maximum(1, rms(u) / k.threshold))
+        d = u * apart(alpha / mx.maximum(1, rms(u) / k.threshold))
         if rule.beta_1 is not None:
             d = state.put("exp_avg", k.beta1 * state["exp_avg"] + k.beta1_rest * d)
-        return (1 - alpha * k.decay if rule.decay_scale == "alpha" else k.keep) * x - d
+        return (apart(1 - alpha * k.decay) if rule.decay_scale == "alpha" else k.keep) * x - d
 
 
 def _mean(a: mx.array, axes: tuple[int, ...]) -> mx.array:
