@@ -24,7 +24,7 @@ OTHER_SUITES = {
 }
 SUITES = ["rules", "narrow", *OTHER_SUITES]
 PEERS = ["torch", "optax", "geoopt"]
-VARIANTS = [("float32", None), ("float32", 1.0), ("bfloat16", None), ("bfloat16", 1.0)]
+VARIANTS = list(itertools.product(["float32", "bfloat16"], [False, True]))
 
 
 def rules(arguments: argparse.Namespace) -> Iterator[Comparison]:

@@ -1,6 +1,7 @@
 """The Euclidean rules: the backend, `mlx.optimizers`, PyTorch and optax."""
 
 import functools
+import math
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -33,7 +34,12 @@ class Job(NamedTuple):
     rule: str
     shapes: tuple[Shape, ...]
     dtype: str
-    clip: float | None
+    clipped: bool
+
+    @property
+    def clip(self) -> float | None:
+        """About half the gradients' norm: a much smaller step would not show in bfloat16."""
+        return sum(map(math.prod, self.shapes)) ** 0.5 / 4 if self.clipped else None
 
 
 @functools.lru_cache(1)
@@ -95,11 +101,13 @@ def mlx_own(job: Job, compiled: bool, master: bool = False) -> Contender:
         copy = tree_map(lambda x: x.astype(mx.float32), model.parameters()) if master else {}
         optimizer.init(copy or model.trainable_parameters())
 
+        limit = job.clip
+
         def update(gradients: Any) -> None:
             if master:
                 gradients = tree_map(lambda g: g.astype(mx.float32), gradients)
-            if job.clip:
-                gradients, _ = mlx.optimizers.clip_grad_norm(gradients, job.clip)
+            if limit:
+                gradients, _ = mlx.optimizers.clip_grad_norm(gradients, limit)
             if not master:
                 optimizer.update(model, gradients)
                 return
@@ -203,7 +211,7 @@ def _least_bytes(job: Job) -> int | None:
 
 def narrow_state(workload: str, shapes: tuple[Shape, ...]) -> Comparison:
     """bfloat16 AdamW with each way to keep its state."""
-    job = Job("AdamW", shapes, "bfloat16", None)
+    job = Job("AdamW", shapes, "bfloat16", False)
 
     def contender(**settings: Any) -> Contender:
         def build(model: nn.Module) -> Any:
