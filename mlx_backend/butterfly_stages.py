@@ -61,4 +61,4 @@ def _joined(upper: mx.array, lower: mx.array) -> mx.array:
 
 def _product(w: mx.array, z: mx.array) -> mx.array:
     """Inside a stage's kernel this is worked out for both ends, which only a CPU notices."""
-    return apart(w * z) if is_large_on_cpu(z, 1 << 12) else w * z
+    return apart(w * z) if is_large_on_cpu(z, share=1 / 8) else w * z

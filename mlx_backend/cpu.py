@@ -67,9 +67,9 @@ class Lane:
         return Coefficients(**vars(k) | held)
 
 
-def is_large_on_cpu(x: mx.array, large: int | None = None) -> bool:
-    """Whether the time of a kernel on this array is worth more graph nodes."""
-    return mx.default_device() == mx.cpu and x.size >= (large or LARGE)
+def is_large_on_cpu(x: mx.array, share: float = 1) -> bool:
+    """Whether a kernel on x is worth more graph nodes. A slow one needs only a share of LARGE."""
+    return mx.default_device() == mx.cpu and x.size >= share * LARGE
 
 
 def lanes_for(place: Place, elements: int) -> Iterator[Lane]:

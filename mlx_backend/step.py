@@ -173,7 +173,7 @@ def _advance(
     if work.rows:
         accepted = scalar(work.rows.usable if accepted is None else accepted & work.rows.usable)
     # g++ vectorizes a short kernel and not a long one, while a GPU cares for the bytes alone.
-    ranks, cut = work.rows.rank if work.rows else None, is_large_on_cpu(work.x)
+    ranks, cut = work.rows.rank if work.rows else None, is_large_on_cpu(work.x, share=1 / 4)
     state = Moments(rule, shape, work.fields, t, accepted, ranks, cut)
     master = state.master(work.x)
     g = g.astype(master.dtype)
