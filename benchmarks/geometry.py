@@ -55,7 +55,7 @@ def _geoopt(
     import geoopt
     import torch
 
-    from conformance.targets.riemannian_torch import their_manifold
+    from conformance.targets.geoopt import their_manifold
 
     device = torch_device()
     theirs = geoopt.Stiefel() if canonical else their_manifold(manifold, torch.float32)

@@ -1,6 +1,6 @@
 """`python -m conformance` is the `refopt` command."""
 
-from conformance.cli import main
+from conformance.commands.main import main
 
 if __name__ == "__main__":
     raise SystemExit(main())

@@ -4,8 +4,8 @@ from collections.abc import Callable
 
 import pytest
 
-from conformance import runner
-from conformance.case import Case
+from conformance.checking import runner
+from conformance.protocol.case import Case
 from conformance.targets.target import Target
 
 

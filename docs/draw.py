@@ -9,7 +9,7 @@ from matplotlib.figure import Figure
 
 import mlx_backend
 import refopt
-from conformance.landscapes import draw
+from conformance.explain.landscapes import draw
 
 PICTURES = Path(__file__).parent / "pictures"
 

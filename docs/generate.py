@@ -10,7 +10,7 @@ from typing import Any
 
 import refopt
 from conformance.cases import catalogue
-from conformance.tracing import equations, idea
+from conformance.explain.tracing import equations, idea
 from refopt.rule import rule_named, rules
 
 DOCS = Path(__file__).parent

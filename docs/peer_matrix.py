@@ -2,8 +2,8 @@
 
 import re
 
-from conformance import runner
-from conformance.judge import Result
+from conformance.checking import runner
+from conformance.protocol.judge import Result
 from conformance.targets import open_targets
 from docs.generate import DOCS, table
 

@@ -5,7 +5,7 @@ import re
 import shlex
 from pathlib import Path
 
-from conformance import cli
+from conformance.commands.main import main
 
 ROOT = Path(__file__).parent.parent
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").rglob("*.md"))]
@@ -24,7 +24,7 @@ def run_page(page):
             namespace = test.globs
         elif language == "sh":
             for program, *words in map(shlex.split, code.splitlines()):
-                assert program == "refopt" and cli.main(words) == 0
+                assert program == "refopt" and main(words) == 0
         else:
             # The README's shell commands are the ones that CI itself runs.
             scripts = [ROOT / ".ci/run", ROOT / ".github/workflows/tests.yml"]

@@ -3,7 +3,7 @@
 import numpy as np
 
 import refopt
-from conformance import cli
+from conformance.commands.main import main
 from refopt.trees import flatten
 
 EUCLIDEAN = [
@@ -48,6 +48,6 @@ def same_bits(a, b):
 
 def command(capsys, *words):
     """The exit status of `refopt`, and all that it printed with white space folded."""
-    status = cli.main([str(word) for word in words])
+    status = main([str(word) for word in words])
     printed = capsys.readouterr()
     return status, " ".join((printed.out + printed.err).split())

@@ -5,8 +5,8 @@ import importlib
 import pkgutil
 from types import ModuleType
 
-from conformance.case import Case
-from conformance.mistakes import Mistake
+from conformance.protocol.case import Case
+from conformance.suite.mistakes import Mistake
 
 
 def _modules() -> list[ModuleType]:

@@ -1,9 +1,10 @@
 """Cases and mistakes for AdaDelta."""
 
 import refopt
-from conformance.case import Case
-from conformance.mistakes import mistakes_in
-from conformance.recipes import Recipes
+from conformance.protocol.case import Case
+from conformance.suite import battery
+from conformance.suite.mistakes import mistakes_in
+from conformance.suite.recipes import Recipes
 
 MISTAKES = mistakes_in(
     refopt.AdaDelta.step,
@@ -25,7 +26,7 @@ MISTAKES = mistakes_in(
 def cases() -> list[Case]:
     r = Recipes(refopt.AdaDelta, {"rho": 3 / 4, "eps": 1 / 16})
     return [
-        *r.battery({"weight_decay": 1 / 2}),
+        *battery.standard(r, {"weight_decay": 1 / 2}),
         r.case("averages", "adadelta-eps-outside-root adadelta-rate-in-average", steps=3),
         r.case(
             "weight-decay", "decay-ignored decay-of-the-other-kind", steps=3, weight_decay=1 / 2

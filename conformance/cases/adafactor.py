@@ -3,9 +3,10 @@
 import numpy as np
 
 import refopt
-from conformance.case import Case
-from conformance.mistakes import mistakes_in
-from conformance.recipes import Recipes
+from conformance.protocol.case import Case
+from conformance.suite import battery
+from conformance.suite.mistakes import mistakes_in
+from conformance.suite.recipes import Recipes
 
 MISTAKES = [
     *mistakes_in(
@@ -81,7 +82,8 @@ MISTAKES = [
 def cases() -> list[Case]:
     r = Recipes(refopt.Adafactor, {"decay_rate": -1 / 2})
     return [
-        *r.battery(
+        *battery.standard(
+            r,
             {"weight_decay": 1 / 2},
             {"beta_1": 3 / 4, "scale_parameter": False, "eps": (2**-23, 1 / 4)},
         ),

@@ -1,9 +1,10 @@
 """Cases and mistakes for Adagrad."""
 
 import refopt
-from conformance.case import Case
-from conformance.mistakes import mistakes_in
-from conformance.recipes import Recipes
+from conformance.protocol.case import Case
+from conformance.suite import battery
+from conformance.suite.mistakes import mistakes_in
+from conformance.suite.recipes import Recipes
 
 MISTAKES = [
     *mistakes_in(
@@ -42,7 +43,9 @@ MISTAKES = [
 def cases() -> list[Case]:
     r = Recipes(refopt.Adagrad, {"eps": 1 / 16})
     return [
-        *r.battery({"lr_decay": 1 / 2, "initial_accumulator_value": 1 / 2, "weight_decay": 1 / 2}),
+        *battery.standard(
+            r, {"lr_decay": 1 / 2, "initial_accumulator_value": 1 / 2, "weight_decay": 1 / 2}
+        ),
         r.case("sum", "adagrad-eps-misplaced adagrad-no-root", steps=3),
         r.case("lr-decay", "adagrad-lr-decay-early", steps=3, lr_decay=1 / 2),
         r.case("initial-sum", "adagrad-start-ignored", steps=2, initial_accumulator_value=1 / 2),

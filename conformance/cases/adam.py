@@ -3,9 +3,10 @@
 import numpy as np
 
 import refopt
-from conformance.case import Case
-from conformance.mistakes import mistakes_in
-from conformance.recipes import Recipes
+from conformance.protocol.case import Case
+from conformance.suite import battery
+from conformance.suite.mistakes import mistakes_in
+from conformance.suite.recipes import Recipes
 
 LOUD = {"betas": (3 / 4, 7 / 8), "eps": 1 / 16}
 
@@ -70,8 +71,8 @@ MISTAKES = mistakes_in(
 def cases() -> list[Case]:
     r = Recipes(refopt.Adam, LOUD)
     return [
-        *r.battery(
-            {"amsgrad": True, "weight_decay": 1 / 2}, {"lr_decay": 1 / 2, "weight_decay": 1 / 2}
+        *battery.standard(
+            r, {"amsgrad": True, "weight_decay": 1 / 2}, {"lr_decay": 1 / 2, "weight_decay": 1 / 2}
         ),
         r.case("eps", "adam-eps-under-root adam-eps-misplaced", steps=2),
         r.case(

@@ -1,10 +1,11 @@
 """Cases and mistakes for Adamax."""
 
 import refopt
-from conformance.case import Case
 from conformance.cases.adam import LOUD
-from conformance.mistakes import mistakes_in
-from conformance.recipes import Recipes
+from conformance.protocol.case import Case
+from conformance.suite import battery
+from conformance.suite.mistakes import mistakes_in
+from conformance.suite.recipes import Recipes
 
 MISTAKES = mistakes_in(
     refopt.Adamax.step,
@@ -28,7 +29,7 @@ MISTAKES = mistakes_in(
 def cases() -> list[Case]:
     r = Recipes(refopt.Adamax, LOUD)
     return [
-        *r.battery({"weight_decay": 1 / 2}),
+        *battery.standard(r, {"weight_decay": 1 / 2}),
         r.case(
             "maximum",
             "adamax-uncorrected adamax-eps-misplaced adamax-maximum-never-decays adamax-sign-kept",

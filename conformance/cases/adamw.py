@@ -1,10 +1,11 @@
 """Cases and mistakes for AdamW."""
 
 import refopt
-from conformance.case import Case
 from conformance.cases.adam import LOUD
-from conformance.mistakes import mistakes_in
-from conformance.recipes import Recipes
+from conformance.protocol.case import Case
+from conformance.suite import battery
+from conformance.suite.mistakes import mistakes_in
+from conformance.suite.recipes import Recipes
 
 MISTAKES = mistakes_in(
     refopt.Adam.step,
@@ -20,7 +21,7 @@ MISTAKES = mistakes_in(
 def cases() -> list[Case]:
     r = Recipes(refopt.AdamW, LOUD | {"weight_decay": 1 / 2})
     return [
-        *r.battery({"amsgrad": True}, {"lr_decay": 1 / 2}),
+        *battery.standard(r, {"amsgrad": True}, {"lr_decay": 1 / 2}),
         r.case(
             "weight-decay",
             "adamw-decay-after-update decay-ignored decay-of-the-other-kind decay-without-rate",

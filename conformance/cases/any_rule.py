@@ -3,9 +3,9 @@
 import numpy as np
 
 import refopt
-from conformance.case import Case
-from conformance.mistakes import mistakes_in
-from conformance.recipes import Recipes
+from conformance.protocol.case import Case
+from conformance.suite.mistakes import mistakes_in
+from conformance.suite.recipes import Recipes
 from conformance.targets.reference import ReferenceRun
 from refopt import optimizer, rows, rule, storage
 from refopt.rules.weight_decay import decay

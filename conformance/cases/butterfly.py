@@ -1,8 +1,8 @@
 """Cases and mistakes for the butterfly network and its gradient."""
 
-from conformance.case import Case
-from conformance.mistakes import mistakes_in
-from conformance.recipes import call, generator, ordinary
+from conformance.protocol.case import Case
+from conformance.suite.mistakes import mistakes_in
+from conformance.suite.recipes import call, generator, ordinary
 from refopt import butterfly
 
 MISTAKES = [

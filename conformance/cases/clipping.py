@@ -3,10 +3,10 @@
 import numpy as np
 
 import refopt
-from conformance.case import Case
 from conformance.cases.adam import LOUD
-from conformance.mistakes import mistakes_in
-from conformance.recipes import Recipes
+from conformance.protocol.case import Case
+from conformance.suite.mistakes import mistakes_in
+from conformance.suite.recipes import Recipes
 from refopt.clipping import Clipping, global_norm
 
 MISTAKES = [

@@ -3,9 +3,10 @@
 import numpy as np
 
 import refopt
-from conformance.case import Case
-from conformance.mistakes import mistakes_in
-from conformance.recipes import Recipes
+from conformance.protocol.case import Case
+from conformance.suite import battery
+from conformance.suite.mistakes import mistakes_in
+from conformance.suite.recipes import Recipes
 
 MISTAKES = mistakes_in(
     refopt.Lion.step,
@@ -23,7 +24,7 @@ MISTAKES = mistakes_in(
 def cases() -> list[Case]:
     r = Recipes(refopt.Lion, {"betas": (1 / 2, 7 / 8)})
     return [
-        *r.battery({"weight_decay": 1 / 2}),
+        *battery.standard(r, {"weight_decay": 1 / 2}),
         r.case("direction", "lion-betas-swapped lion-sign-of-momentum", steps=6),
         r.case("zero-gradient", "lion-sign-of-zero", x=np.ones(3), g=[0, 1, -1]),
         r.case(

@@ -7,9 +7,10 @@ from typing import Any
 import numpy as np
 
 import refopt
-from conformance.case import Case
-from conformance.mistakes import mistakes_in
-from conformance.recipes import Recipes, call, generator, manifold_needs, ordinary, slug
+from conformance.protocol.case import Case
+from conformance.suite import battery
+from conformance.suite.mistakes import mistakes_in
+from conformance.suite.recipes import Recipes, call, generator, manifold_needs, ordinary, slug
 from refopt import SPD, Lorentz, PoincareBall, Sphere, Stiefel
 from refopt.arrays import Shape
 from refopt.manifolds import spd
@@ -35,8 +36,11 @@ CURVED: list[tuple[refopt.Manifold, list[Shape]]] = [
 def rough_on_each(recipes: Recipes, **options: Any) -> Iterator[Case]:
     """A Riemannian rule with these options, in a rough run on every manifold."""
     for manifold, shapes in CURVED:
-        yield from recipes.on(manifold, shapes[0]).in_rough(
-            shapes, options, prefix=f"{slug(type(manifold).__name__)}/"
+        yield from battery.noisy_runs(
+            recipes.on(manifold, shapes[0]),
+            shapes,
+            options,
+            prefix=f"{slug(type(manifold).__name__)}/",
         )
 
 

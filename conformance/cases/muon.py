@@ -1,9 +1,10 @@
 """Cases and mistakes for Muon."""
 
 import refopt
-from conformance.case import Case
-from conformance.mistakes import mistakes_in
-from conformance.recipes import Recipes
+from conformance.protocol.case import Case
+from conformance.suite import battery
+from conformance.suite.mistakes import mistakes_in
+from conformance.suite.recipes import Recipes
 
 MISTAKES = [
     *mistakes_in(
@@ -61,8 +62,10 @@ def cases() -> list[Case]:
     # Two iterations amplify rounding far less than five, so the tolerances stay sharp.
     r = Recipes(refopt.Muon, {"momentum": 3 / 4, "weight_decay": 0.0, "ns_steps": 2})
     return [
-        *r.battery({"nesterov": False, "weight_decay": 1 / 2}, matrices=True),
-        *r.in_rough([(3, 5), (5, 3), (4, 4)], {"weight_decay": 1 / 2}, prefix="matrices-"),
+        *battery.standard(r, {"nesterov": False, "weight_decay": 1 / 2}, matrices=True),
+        *battery.noisy_runs(
+            r, [(3, 5), (5, 3), (4, 4)], {"weight_decay": 1 / 2}, prefix="matrices-"
+        ),
         r.case("tall", "muon-scale-missing muon-nesterov-ignored", shapes=[(5, 3)], steps=2),
         r.case(
             "five-iterations",

@@ -5,9 +5,9 @@ from typing import Any
 import numpy as np
 
 import refopt
-from conformance.case import Case
-from conformance.mistakes import mistakes_in
-from conformance.recipes import Recipes, generator
+from conformance.protocol.case import Case
+from conformance.suite.mistakes import mistakes_in
+from conformance.suite.recipes import Recipes, generator
 from refopt import narrow
 
 MISTAKES = [

@@ -1,9 +1,10 @@
 """Cases and mistakes for Riemannian Adagrad."""
 
 import refopt
-from conformance.case import Case
-from conformance.mistakes import mistakes_in
-from conformance.recipes import Recipes
+from conformance.protocol.case import Case
+from conformance.suite import battery
+from conformance.suite.mistakes import mistakes_in
+from conformance.suite.recipes import Recipes
 
 MISTAKES = mistakes_in(
     refopt.RiemannianAdagrad.step,
@@ -20,10 +21,13 @@ MISTAKES = mistakes_in(
 def cases() -> list[Case]:
     ball = Recipes(refopt.RiemannianAdagrad, {"eps": 1 / 16}).on(refopt.PoincareBall(), (3, 5))
     return [
-        *ball.in_time("poincare-ball/"),
-        ball.rows(),
-        *ball.on(refopt.Lorentz(k=4), (3,)).in_rough(
-            [(3,), (2, 2, 4)], {"weight_decay": 1 / 8}, prefix="lorentz/"
+        *battery.trajectories(ball, "poincare-ball/"),
+        battery.row_gradient(ball),
+        *battery.noisy_runs(
+            ball.on(refopt.Lorentz(k=4), (3,)),
+            [(3,), (2, 2, 4)],
+            {"weight_decay": 1 / 8},
+            prefix="lorentz/",
         ),
         ball.case("poincare-ball/lr-decay", "radagrad-lr-decay-ignored", steps=3, lr_decay=1 / 2),
         ball.case("sphere/sum", "radagrad-euclidean-norm", steps=3, manifold=refopt.Sphere()),

@@ -1,11 +1,12 @@
 """Cases and mistakes for Riemannian Adam."""
 
 import refopt
-from conformance.case import Case
 from conformance.cases.adam import LOUD
 from conformance.cases.manifolds import MANIFOLDS, rough_on_each
-from conformance.mistakes import mistakes_in
-from conformance.recipes import Recipes, generator, slug
+from conformance.protocol.case import Case
+from conformance.suite import battery
+from conformance.suite.mistakes import mistakes_in
+from conformance.suite.recipes import Recipes, generator, slug
 
 MISTAKES = mistakes_in(
     refopt.RiemannianAdam.step,
@@ -95,12 +96,14 @@ def cases() -> list[Case]:
         *(
             case
             for manifold, shape in MANIFOLDS
-            for case in r.on(manifold, shape).in_time(f"{slug(type(manifold).__name__)}/")
+            for case in battery.trajectories(
+                r.on(manifold, shape), f"{slug(type(manifold).__name__)}/"
+            )
         ),
-        *sphere.in_use(),
-        *sphere.in_late("sphere/"),
+        *battery.lifecycle(sphere),
+        *battery.late_steps(sphere, "sphere/"),
         *rough_on_each(r, amsgrad=True, weight_decay=1 / 8),
-        ball.rows(),
+        battery.row_gradient(ball),
         flat.case("euclidean/elementwise", "radam-moment-per-row", steps=3),
         sphere.case(
             "sphere/moments",

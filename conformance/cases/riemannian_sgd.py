@@ -1,10 +1,11 @@
 """Cases and mistakes for Riemannian SGD."""
 
 import refopt
-from conformance.case import Case
 from conformance.cases.manifolds import MANIFOLDS, rough_on_each
-from conformance.mistakes import mistakes_in
-from conformance.recipes import Recipes, slug
+from conformance.protocol.case import Case
+from conformance.suite import battery
+from conformance.suite.mistakes import mistakes_in
+from conformance.suite.recipes import Recipes, slug
 
 MISTAKES = mistakes_in(
     refopt.RiemannianSGD.step,
@@ -27,7 +28,7 @@ MISTAKES = mistakes_in(
 
 def cases() -> list[Case]:
     r = Recipes(refopt.RiemannianSGD, {"momentum": 3 / 4})
-    gentle = Recipes(refopt.RiemannianSGD, r.loud | {"learning_rate": 1 / 128})
+    gentle = Recipes(refopt.RiemannianSGD, r.exaggerated | {"learning_rate": 1 / 128})
     sphere = r.on(refopt.Sphere(), (3, 5))
     return [
         *(
@@ -37,10 +38,10 @@ def cases() -> list[Case]:
             for m, shape in MANIFOLDS
             if m != refopt.Sphere()
         ),
-        *sphere.in_time("sphere/"),
-        *sphere.in_use(),
+        *battery.trajectories(sphere, "sphere/"),
+        *battery.lifecycle(sphere),
         *rough_on_each(gentle, nesterov=True, weight_decay=1 / 8),
-        sphere.rows(),
+        battery.row_gradient(sphere),
         sphere.case("sphere/momentum", "rsgd-first-gradient-doubled rsgd-no-transport", steps=2),
         sphere.case("sphere/dampening", "rsgd-first-step-damped", steps=2, dampening=1 / 2),
         sphere.case("sphere/nesterov", "rsgd-nesterov-ignored", t=10, nesterov=True),

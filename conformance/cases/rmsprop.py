@@ -3,9 +3,10 @@
 import numpy as np
 
 import refopt
-from conformance.case import Case
-from conformance.mistakes import mistakes_in
-from conformance.recipes import Recipes
+from conformance.protocol.case import Case
+from conformance.suite import battery
+from conformance.suite.mistakes import mistakes_in
+from conformance.suite.recipes import Recipes
 
 MISTAKES = mistakes_in(
     refopt.RMSprop.step,
@@ -71,7 +72,7 @@ def cases() -> list[Case]:
         "grad_avg": np.ones(3, "f"),
     }
     return [
-        *r.battery({"centered": True, "momentum": 1 / 2}, {"weight_decay": 1 / 2}),
+        *battery.standard(r, {"centered": True, "momentum": 1 / 2}, {"weight_decay": 1 / 2}),
         overtaken,
         r.case(
             "average", "rmsprop-eps-misplaced rmsprop-alpha-reversed rmsprop-stale-average", steps=3

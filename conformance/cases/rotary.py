@@ -4,9 +4,9 @@ from typing import Any
 
 import numpy as np
 
-from conformance.case import Case
-from conformance.mistakes import mistakes_in
-from conformance.recipes import call, generator, ordinary
+from conformance.protocol.case import Case
+from conformance.suite.mistakes import mistakes_in
+from conformance.suite.recipes import call, generator, ordinary
 from refopt import RotaryEncoding, rotary_scaling
 from refopt.arrays import Shape
 

@@ -4,9 +4,9 @@ from typing import Any
 
 import numpy as np
 
-from conformance.case import Case
-from conformance.mistakes import mistakes_in
-from conformance.recipes import call
+from conformance.protocol.case import Case
+from conformance.suite.mistakes import mistakes_in
+from conformance.suite.recipes import call
 from refopt import schedules
 
 MISTAKES = [

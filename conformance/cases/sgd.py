@@ -1,9 +1,10 @@
 """Cases and mistakes for SGD."""
 
 import refopt
-from conformance.case import Case
-from conformance.mistakes import mistakes_in
-from conformance.recipes import Recipes
+from conformance.protocol.case import Case
+from conformance.suite import battery
+from conformance.suite.mistakes import mistakes_in
+from conformance.suite.recipes import Recipes
 
 MISTAKES = mistakes_in(
     refopt.SGD.step,
@@ -44,7 +45,7 @@ MISTAKES = mistakes_in(
 def cases() -> list[Case]:
     r = Recipes(refopt.SGD, {"momentum": 3 / 4})
     return [
-        *r.battery({"dampening": 1 / 2}, {"nesterov": True, "weight_decay": 1 / 2}),
+        *battery.standard(r, {"dampening": 1 / 2}, {"nesterov": True, "weight_decay": 1 / 2}),
         r.case("plain", "rate-ignored", defaults=True, steps=12),
         r.case("momentum", "sgd-velocity-averaged sgd-rate-in-velocity", steps=12),
         r.case(

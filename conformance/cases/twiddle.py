@@ -1,10 +1,11 @@
 """Cases and mistakes for the twiddle rule."""
 
 import refopt
-from conformance.case import Case
 from conformance.cases.adam import LOUD
-from conformance.mistakes import mistakes_in
-from conformance.recipes import Recipes
+from conformance.protocol.case import Case
+from conformance.suite import battery
+from conformance.suite.mistakes import mistakes_in
+from conformance.suite.recipes import Recipes
 
 MISTAKES = mistakes_in(
     refopt.Twiddle.step,
@@ -52,9 +53,9 @@ MISTAKES = mistakes_in(
 def cases() -> list[Case]:
     r = Recipes(refopt.Twiddle, LOUD, shape=(24,))
     return [
-        *r.in_time("adam/"),
-        *r.in_late("adam/"),
-        *r.in_rough([(8,), (8,), (2, 3, 2)], {"grad_clip": 2.0}, prefix="adam/"),
+        *battery.trajectories(r, "adam/"),
+        *battery.late_steps(r, "adam/"),
+        *battery.noisy_runs(r, [(8,), (8,), (2, 3, 2)], {"grad_clip": 2.0}, prefix="adam/"),
         r.case("adam/angles", "twiddle-no-conjugate twiddle-not-normalized t-off-by-one"),
         r.case(
             "adam/pair",

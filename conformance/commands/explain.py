@@ -12,8 +12,8 @@ from rich.padding import Padding
 from rich.table import Table
 
 import refopt
+from conformance.explain.tracing import Trace, equations, idea, traced_step
 from conformance.targets.target import CannotRunError
-from conformance.tracing import Trace, equations, idea, traced_step
 from refopt.arrays import Array
 from refopt.rule import rule_named
 from refopt.validation import choose
@@ -142,7 +142,7 @@ def _plot(rules: dict[str, refopt.Rule[Any]], arguments: Namespace, x: Array | N
     if arguments.grad:
         raise ValueError("--plot takes its gradients from the landscape, so it has no --grad")
     try:
-        from conformance.landscapes import draw
+        from conformance.explain.landscapes import draw
     except ImportError:
         raise CannotRunError("--plot needs matplotlib: pip install matplotlib") from None
     draw(rules, arguments.plot, arguments.steps or 60, x)

@@ -6,8 +6,8 @@ from rich import box
 from rich.console import Console
 from rich.table import Table
 
-from conformance.commands.check import targets_of
-from conformance.identify import identify
+from conformance.checking.identify import identify
+from conformance.commands.shared import targets_of
 from conformance.reports.terminal import printable
 from conformance.targets.target import CannotRunError
 

@@ -7,7 +7,7 @@ from xml.etree import ElementTree
 
 import jinja2
 
-from conformance.judge import Result
+from conformance.protocol.judge import Result
 from conformance.reports.report import Report, Tally
 from conformance.reports.terminal import printable
 

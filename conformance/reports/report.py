@@ -4,9 +4,9 @@ from collections import Counter, defaultdict
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from conformance.case import SPEC_VERSION
-from conformance.diagnosis import Diagnosis
-from conformance.judge import Result
+from conformance.checking.diagnosis import Diagnosis
+from conformance.protocol.case import SPEC_VERSION
+from conformance.protocol.judge import Result
 from conformance.targets.target import Target
 
 

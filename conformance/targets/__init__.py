@@ -12,9 +12,9 @@ BUILT_IN = {
     "mlx_backend": ("backend", '"mlx[cpu]"' if sys.platform == "linux" else "mlx"),
     "refopt": ("reference", ""),
     "torch": ("pytorch", "torch"),
-    "optax": ("jax_optax", "optax"),
-    "keras": ("keras3", "keras jax"),
-    "geoopt": ("riemannian_torch", "geoopt"),
+    "optax": ("optax", "optax"),
+    "keras": ("keras", "keras jax"),
+    "geoopt": ("geoopt", "geoopt"),
     "mlx.optimizers": ("mlx_optimizers", '"mlx[cpu]"' if sys.platform == "linux" else "mlx"),
 }
 

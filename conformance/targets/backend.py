@@ -9,8 +9,8 @@ import mlx.core as mx
 
 import mlx_backend
 import refopt
-from conformance import requests
-from conformance.case import Case, Reply, Request
+from conformance.protocol import requests
+from conformance.protocol.case import Case, Reply, Request
 from conformance.targets.calls import answer_call
 from conformance.targets.mlx_device import choose_device
 from conformance.targets.target import Run, Target

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 import refopt
-from conformance.case import Reply, Request
+from conformance.protocol.case import Reply, Request
 from refopt.arrays import Array
 
 

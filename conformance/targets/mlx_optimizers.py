@@ -8,8 +8,8 @@ import mlx.core as mx
 import mlx.optimizers
 from mlx.utils import tree_map
 
-from conformance import requests
-from conformance.case import Reply, Request
+from conformance.protocol import requests
+from conformance.protocol.case import Reply, Request
 from conformance.targets.mlx_device import choose_device
 from conformance.targets.target import Run, Target
 from mlx_backend.convert import from_numpy, to_numpy

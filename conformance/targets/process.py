@@ -9,7 +9,7 @@ import tempfile
 from concurrent.futures import ThreadPoolExecutor
 from typing import IO, Any
 
-from conformance.case import SPEC_VERSION, Reply, Request
+from conformance.protocol.case import SPEC_VERSION, Reply, Request
 from conformance.targets.target import CannotRunError, Target, UnsupportedError
 from refopt import RecordError
 from refopt.records import cbor

@@ -9,8 +9,8 @@ from typing import Any
 import numpy as np
 import torch
 
-from conformance import requests
-from conformance.case import Reply, Request
+from conformance.protocol import requests
+from conformance.protocol.case import Reply, Request
 from conformance.targets.target import CannotRunError, Run, Target
 from refopt.arrays import FLOATS, Array, dtype_named
 from refopt.interop import TORCH_MOMENTS, TORCH_SETTINGS

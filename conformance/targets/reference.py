@@ -6,8 +6,8 @@ from typing import Any
 import numpy as np
 
 import refopt
-from conformance import requests
-from conformance.case import Reply, Request
+from conformance.protocol import requests
+from conformance.protocol.case import Reply, Request
 from conformance.targets.calls import answer_call
 from conformance.targets.target import Run, Target
 from refopt.arrays import Array

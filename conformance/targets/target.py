@@ -3,7 +3,7 @@
 from collections.abc import Collection, Mapping
 from typing import Any
 
-from conformance.case import Case, Reply, Request
+from conformance.protocol.case import Case, Reply, Request
 from refopt.arrays import Array
 
 

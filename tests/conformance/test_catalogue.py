@@ -4,8 +4,9 @@ import re
 
 import pytest
 
-from conformance import cases, runner
-from conformance.diagnosis import diagnose
+from conformance import cases
+from conformance.checking import runner
+from conformance.checking.diagnosis import diagnose
 from conformance.targets.reference import ReferenceTarget
 
 GOLDEN = runner.select()

@@ -9,10 +9,10 @@ import mlx.core as mx
 import mlx.optimizers
 import pytest
 
-from conformance import runner
-from conformance.diagnosis import diagnose
-from conformance.identify import identify
-from conformance.requests import in_dialect
+from conformance.checking import runner
+from conformance.checking.diagnosis import diagnose
+from conformance.checking.identify import identify
+from conformance.protocol.requests import in_dialect
 from conformance.targets.mlx_optimizers import MLXTarget
 from conformance.targets.reference import ReferenceTarget
 from conformance.testing import as_test
@@ -180,7 +180,7 @@ def test_identify_tells_dialects_apart(dialect):
 def test_without_mlx_all_but_the_default_check_works(tmp_path):
     def refopt(*words):
         script = "import sys; sys.modules['mlx'] = None;"
-        script += "from conformance.cli import main; sys.exit(main())"
+        script += "from conformance.commands.main import main; sys.exit(main())"
         return subprocess.run(
             [sys.executable, "-c", script, *words], capture_output=True, text=True
         )

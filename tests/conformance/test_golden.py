@@ -4,14 +4,15 @@ import numpy as np
 import pytest
 
 import refopt
-from conformance import cases, golden, noise
-from conformance.expectations import check_sharp, with_expectations
-from conformance.recipes import Recipes
+from conformance import cases
+from conformance.suite import noise, records
+from conformance.suite.recipes import Recipes
+from conformance.suite.tolerances import check_sharp, with_expectations
 from refopt.records import cbor
 from tests.support import command
 
-SCHEMA = (golden.GOLDEN.parent / "schema.cddl").read_text()
-FILES = sorted(golden.GOLDEN.glob("*.cbor"))
+SCHEMA = (records.GOLDEN.parent / "schema.cddl").read_text()
+FILES = sorted(records.GOLDEN.glob("*.cbor"))
 
 
 def validate(rule, data):
@@ -25,7 +26,7 @@ def test_every_file_fits_the_schema(path):
 
 
 def test_the_schema_can_reject():
-    request = golden.read()[0].request
+    request = records.read()[0].request
     validate("request", cbor.encode(request))
     for broken in (
         {"dtype": "int8"},
@@ -43,16 +44,16 @@ def test_the_records_are_small():
 
 def test_fill_does_not_bless_a_regression(tmp_path, monkeypatch):
     recipes = [Recipes(refopt.Adam, {"eps": 0.5}).case("eps", "adam-eps-under-root")]
-    assert golden.fill(recipes, tmp_path) == ["adam/eps"]
+    assert records.fill(recipes, tmp_path) == ["adam/eps"]
     before = (tmp_path / "adam.cbor").read_bytes()
-    assert golden.fill(recipes, tmp_path) == []
+    assert records.fill(recipes, tmp_path) == []
     with cases.catalogue()["adam-eps-under-root"].planted():
         for wanted in (recipes, []):
             with pytest.raises(ValueError, match="raise SPEC_VERSION"):
-                golden.fill(wanted, tmp_path)
+                records.fill(wanted, tmp_path)
         assert (tmp_path / "adam.cbor").read_bytes() == before
-        monkeypatch.setattr(golden, "SPEC_VERSION", golden.SPEC_VERSION + 1)
-        assert golden.fill(recipes, tmp_path) == ["adam/eps"]
+        monkeypatch.setattr(records, "SPEC_VERSION", records.SPEC_VERSION + 1)
+        assert records.fill(recipes, tmp_path) == ["adam/eps"]
 
 
 def test_a_case_that_could_not_see_its_update_is_refused():
@@ -72,10 +73,10 @@ def test_noise_sees_cancellation():
 def test_export_restates_the_records_for_a_dialect(tmp_path, capsys):
     assert command(capsys, "export", tmp_path, "--like", "MLX", "-k", "adam/first-step")[0] == 0
     ((case, *_), right) = (
-        golden.read(tmp_path),
-        next(c for c in golden.read() if c.id == "adam/first-step"),
+        records.read(tmp_path),
+        next(c for c in records.read() if c.id == "adam/first-step"),
     )
-    assert not case.request["settings"]["bias_correction"] and not golden.agrees(
+    assert not case.request["settings"]["bias_correction"] and not records.agrees(
         right, replace(case)
     )
     assert (tmp_path / "schema.cddl").read_text() == SCHEMA

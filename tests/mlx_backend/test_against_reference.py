@@ -6,7 +6,7 @@ from hypothesis import strategies as st
 
 import mlx_backend as optim
 import refopt
-from conformance import runner
+from conformance.checking import runner
 from conformance.targets import open_targets
 from mlx_backend.convert import from_numpy, to_numpy
 

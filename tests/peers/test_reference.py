@@ -11,12 +11,12 @@ from hypothesis import strategies as st
 from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
 
 import refopt
-from conformance import runner
-from conformance.expectations import outputs, restated, with_expectations
-from conformance.recipes import Recipes
-from conformance.requests import in_dialect
+from conformance.checking import runner
+from conformance.protocol.requests import in_dialect
+from conformance.suite.recipes import Recipes
+from conformance.suite.tolerances import outputs, restated, with_expectations
 from conformance.targets import open_targets
-from conformance.targets.riemannian_torch import MAPS, their_manifold
+from conformance.targets.geoopt import MAPS, their_manifold
 from refopt.rule import rules
 from tests.support import EUCLIDEAN, MANIFOLDS
 

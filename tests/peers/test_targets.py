@@ -5,9 +5,9 @@ import fnmatch
 import pytest
 import torch
 
-from conformance import runner
-from conformance.diagnosis import diagnose
-from conformance.identify import identify
+from conformance.checking import runner
+from conformance.checking.diagnosis import diagnose
+from conformance.checking.identify import identify
 from conformance.targets import open_targets
 from conformance.targets.pytorch import TorchTarget
 from tests.pages import ROOT, run_page

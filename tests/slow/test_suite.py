@@ -1,7 +1,8 @@
 from dataclasses import replace
 
-from conformance import cases, golden
-from conformance.expectations import check_sharp, with_expectations
+from conformance import cases
+from conformance.suite import records
+from conformance.suite.tolerances import check_sharp, with_expectations
 from tests.conformance.test_catalogue import CATALOGUE, GOLDEN, diagnosed, pytestmark  # noqa: F401
 
 
@@ -12,7 +13,7 @@ def test_the_golden_records_are_current():
     assert {c.id: described(c) for c in cases.recipes()} == {c.id: described(c) for c in GOLDEN}
     for case in GOLDEN:
         check_sharp(case)
-    assert [case.id for case in GOLDEN if not golden.agrees(case, with_expectations(case))] == []
+    assert [case.id for case in GOLDEN if not records.agrees(case, with_expectations(case))] == []
 
 
 def test_nine_mistakes_in_ten_are_named_first():

@@ -2,19 +2,18 @@
 
 import re
 import zlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
 
 import refopt
-from conformance.case import Case
-from conformance.requests import in_dialect, settings_of
+from conformance.protocol.case import Case
+from conformance.protocol.requests import settings_of
 from refopt.arrays import Array, Shape
 
 RATE = 1 / 4
-RANKS: list[Shape] = [(), (3,), (3, 2), (2, 3, 2), (2, 3, 1, 2)]
 
 
 def generator(id: str) -> np.random.Generator:
@@ -42,12 +41,12 @@ class Recipes:
     """Makes cases for one rule.
 
     Attributes:
-        loud: Hyperparameters so large that every term shows, and exact in any dtype.
+        exaggerated: Hyperparameters so large that every term shows, and exact in any dtype.
         shape: That of the parameter, unless a case says otherwise.
     """
 
     kind: type[refopt.Rule[Any]]
-    loud: dict[str, Any] = field(default_factory=dict)
+    exaggerated: dict[str, Any] = field(default_factory=dict)
     shape: Shape = (3, 5)
     subject: str | None = None
 
@@ -80,7 +79,7 @@ class Recipes:
 
         Args:
             catches: The ids of the mistakes that it rejects, separated by spaces.
-            defaults: Start from the default hyperparameters and not the loud ones.
+            defaults: Start from the default hyperparameters and not the exaggerated ones.
             x: The parameter, if it is not to be random.
             g: The gradient of every step, likewise.
             joins: The last parameter has no gradient before the step with this index.
@@ -90,7 +89,9 @@ class Recipes:
         """
         subject = self.subject or self.kind.__name__
         id = f"{slug(subject)}/{name}"
-        given: dict[str, Any] = {"learning_rate": rate} | ({} if defaults else self.loud) | settings
+        given: dict[str, Any] = (
+            {"learning_rate": rate} | ({} if defaults else self.exaggerated) | settings
+        )
         rule, rng, rate = self.kind(**given), generator(id), given["learning_rate"]
         shapes = shapes or [self.shape if x is None else np.shape(x)]
         names = ["w"] if len(shapes) == 1 else [f"w{i}" for i in range(len(shapes))]
@@ -143,146 +144,14 @@ class Recipes:
         wanted += [k for k, v in clipping.non_defaults().items() if v] if clipping else []
         return Case(id, subject, catches.split(), sorted(wanted), request, [*exact], [*omitted])
 
-    def in_time(self, prefix: str = "") -> Iterator[Case]:
-        """What any rule must get right from step to step."""
-        yield self.case(f"{prefix}trajectory", "rate-ignored", steps=12)
-        yield self.case(f"{prefix}float64", "float32-arithmetic", steps=12, dtype="float64")
-        yield self.case(
-            f"{prefix}defaults",
-            "rate-ignored",
-            defaults=True,
-            steps=12,
-            rate=0.05,
-            **self._manifold,
-        )
-        yield self.case(f"{prefix}first-step", "gradient-sign")
-        yield self.case(f"{prefix}step-10", "state-dropped", t=10)
-
-    def in_use(self) -> Iterator[Case]:
-        """Late steps, memory layouts, several parameters, saving and loading, and dialects."""
-        for t in (2, 1000, 100_000):
-            yield self.case(f"step-{t}", "state-dropped", t=t)
-        yield self.case(
-            "transposed-parameter", "parameter-layout", transposed="parameters", steps=2
-        )
-        yield self.case("transposed-gradient", "gradient-layout", transposed="gradients", steps=2)
-        yield self.case(
-            "late-parameter", "missing-gradient-as-zero", shapes=[self.shape] * 3, steps=5, joins=3
-        )
-        yield self.case("save-and-load", "state-lost-on-load", steps=4, reloads=2)
-        for dialect in self.kind.DIALECTS:
-            case = self.case(
-                f"like-{dialect}",
-                "state-dropped",
-                shapes=[self.shape] * 2,
-                steps=12,
-                joins=3,
-                needs=[f"like-{dialect}"],
-            )
-            yield replace(case, request=in_dialect(case.request, dialect))
-
-    def in_space(self, matrices: bool = False) -> Iterator[Case]:
-        """Sizes, ranks, magnitudes and 16-bit types, for a rule that takes any tensor."""
-        sizes: list[Shape] = [(1, n) if matrices else (n,) for n in (1, 7, 16, 33)]
-        bulk = (7, 293) if matrices else (2051,)
-        decades = np.array([0, 1e-30, -1e-12, 1e-8, -1e-6, 1e-4, -1e-2, 1, -1e3, 1e9])
-        as_shape = (2, -1) if matrices else (-1,)
-        yield self.case("sizes", "tail-skipped", shapes=sizes, steps=2, omitted=["state"])
-        yield self.case("ranks", "gradient-sign", shapes=RANKS, steps=2, needs=["any-rank"])
-        yield self.case("large", "tail-skipped blocks-skipped", shapes=[bulk], omitted=["state"])
-        yield self.case(
-            "magnitudes",
-            "gradient-sign",
-            defaults=True,
-            x=np.ones(10).reshape(as_shape),
-            g=decades.reshape(as_shape),
-            steps=2,
-        )
-        for dtype in ("bfloat16", "float16"):
-            catches = "16-bit-blocks-skipped dtype-promoted"
-            yield self.case(
-                dtype, catches, dtype=dtype, shapes=sizes[-1:], rate=1, omitted=["state"]
-            )
-        extremes = np.array([0, 1e-4, 1e-3, 1, -1, 300]).reshape(as_shape)
-        yield self.case(
-            "float16-extremes",
-            "dtype-promoted",
-            defaults=True,
-            dtype="float16",
-            x=np.full(extremes.shape, 1 / 256),
-            g=extremes,
-            rate=1 / 64,
-            omitted=["state"],
-        )
-
-    def rows(self, name: str = "row-gradient") -> Case:
-        """A row-sparse step with a repeated row."""
-        values = ordinary(generator(name), (4, *self.shape[1:]))
-        gradient = {"indices": np.array([4, 1, 4, 0], np.int32), "values": values}
-        coasts = "Adagrad" not in self.kind.__name__  # under a zero gradient
-        catches = "repeated-rows-overwritten" + " idle-rows-step" * coasts
-        return self.case(name, catches, shapes=[(6, *self.shape[1:])], g=gradient, t=10)
-
-    def in_rough(
-        self,
-        shapes: Sequence[Shape],
-        *options: dict[str, Any],
-        prefix: str = "",
-        needs: Sequence[str] = (),
-    ) -> Iterator[Case]:
-        """Each set of options on tensors of several ranks, in a run that is not smooth."""
-        for chosen in options:
-            name = "-".join([f"{prefix}rough", *chosen]).replace("_", "-")
-            yield self.case(
-                name, "zero-rate-skipped", shapes=shapes, steps=6, rough=True, needs=needs, **chosen
-            )
-
-    def in_late(self, prefix: str = "") -> Iterator[Case]:
-        """Default decay rates are so slow that their corrections still act after 1,000 steps."""
-        for t in (100, 2000):
-            yield self.case(
-                f"{prefix}defaults-step-{t}",
-                "gradient-sign",
-                defaults=True,
-                t=t,
-                steps=2,
-                **self._manifold,
-            )
-
-    def battery(self, *options: dict[str, Any], matrices: bool = False) -> list[Case]:
-        """The cases that every Euclidean rule gets. `options` are the settings worth combining."""
-        cases = [*self.in_time(), *self.in_late(), *self.in_use(), *self.in_space(matrices)]
-        # One shape comes twice, for implementations that batch equal shapes.
-        shapes, everything = (
-            [*RANKS, RANKS[2]],
-            {k: v for chosen in options for k, v in chosen.items()},
-        )
-        cases += self.in_rough(shapes, {}, *options, needs=["any-rank"])
-        own = self.kind().settings().items() - refopt.Rule().settings().items()
-        flipped = {name: not value for name, value in own if isinstance(value, bool)}
-        variants = {"all-options": everything, "all-switches": everything | flipped}
-        for name, chosen in variants.items():
-            if chosen not in options:
-                cases.append(
-                    self.case(
-                        f"rough-{name}",
-                        "zero-rate-skipped",
-                        shapes=shapes,
-                        steps=6,
-                        rough=True,
-                        needs=["any-rank", "any-combination"],
-                        **chosen,
-                    )
-                )
-        return cases if self.kind.WHOLE_TENSOR else [*cases, self.rows()]
-
     def on(self, manifold: refopt.Manifold, shape: Shape) -> "Recipes":
         """The same recipes on a manifold."""
-        return replace(self, loud=self.loud | {"manifold": manifold}, shape=shape)
+        return replace(self, exaggerated=self.exaggerated | {"manifold": manifold}, shape=shape)
 
     @property
-    def _manifold(self) -> dict[str, Any]:
-        return {name: value for name, value in self.loud.items() if name == "manifold"}
+    def manifold_setting(self) -> dict[str, Any]:
+        """The manifold, as a setting for a case that otherwise starts from the defaults."""
+        return {name: value for name, value in self.exaggerated.items() if name == "manifold"}
 
 
 def call(

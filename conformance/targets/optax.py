@@ -6,8 +6,8 @@ import jax
 import numpy as np
 import optax
 
-from conformance import requests
-from conformance.case import Reply, Request
+from conformance.protocol import requests
+from conformance.protocol.case import Reply, Request
 from conformance.targets.target import CannotRunError, Run, Target
 from refopt.arrays import FLOATS, Array
 

@@ -8,8 +8,8 @@ os.environ.setdefault("KERAS_BACKEND", "numpy")
 import keras
 import numpy as np
 
-from conformance import requests
-from conformance.case import Reply, Request
+from conformance.protocol import requests
+from conformance.protocol.case import Reply, Request
 from conformance.targets.target import Run, Target
 from refopt.arrays import Array
 

@@ -15,11 +15,11 @@ from typing import Any
 import numpy as np
 
 from conformance import cases
-from conformance.case import Case, Request
-from conformance.expectations import outputs
-from conformance.judge import Result, judge, shares
-from conformance.mistakes import Mistake
-from conformance.requests import in_dialect
+from conformance.protocol.case import Case, Request
+from conformance.protocol.judge import Result, judge, shares
+from conformance.protocol.requests import in_dialect
+from conformance.suite.mistakes import Mistake
+from conformance.suite.tolerances import outputs
 from refopt.arrays import Array
 from refopt.rule import blank_state_of, rules
 

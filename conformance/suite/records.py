@@ -8,14 +8,14 @@ from typing import Any
 
 import numpy as np
 
-from conformance.case import SPEC_VERSION, Case
-from conformance.expectations import check_sharp, with_expectations
-from conformance.judge import shares
-from conformance.recipes import slug
+from conformance.protocol.case import SPEC_VERSION, Case
+from conformance.protocol.judge import shares
+from conformance.suite.recipes import slug
+from conformance.suite.tolerances import check_sharp, with_expectations
 from refopt.records.files import blaming, read_item, write_item
 from refopt.trees import flatten
 
-GOLDEN = Path(__file__).parent / "golden"
+GOLDEN = Path(__file__).parent.parent / "golden"
 
 
 def read(directory: Path = GOLDEN) -> list[Case]:
@@ -68,7 +68,7 @@ def fill(recipes: Iterable[Case], directory: Path = GOLDEN) -> list[str]:
     if altered and any(version >= SPEC_VERSION for version, _ in files):
         raise ValueError(
             f"{len(altered)} recorded cases would change, among them {', '.join(altered[:5])}. "
-            "If that is meant, raise SPEC_VERSION in conformance/case.py"
+            "If that is meant, raise SPEC_VERSION in conformance/protocol/case.py"
         )
     write(cases, directory)
     return changed

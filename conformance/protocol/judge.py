@@ -6,7 +6,7 @@ from typing import Any, Literal
 
 import numpy as np
 
-from conformance.case import Case, Reply
+from conformance.protocol.case import Case, Reply
 from refopt.arrays import Array
 from refopt.trees import flatten
 

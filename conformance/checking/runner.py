@@ -8,10 +8,10 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
 
-from conformance import golden
-from conformance.case import Case
-from conformance.expectations import restated
-from conformance.judge import Result, judge
+from conformance.protocol.case import Case
+from conformance.protocol.judge import Result, judge
+from conformance.suite import records
+from conformance.suite.tolerances import restated
 from conformance.targets.target import CannotRunError, Target, UnsupportedError
 from refopt.rule import rules
 from refopt.validation import choose
@@ -24,7 +24,7 @@ def select(patterns: Sequence[str] = (), dtype: str | None = None) -> list[Case]
     globs = [pattern.lower() if "*" in pattern else f"*{pattern.lower()}*" for pattern in patterns]
     return [
         case
-        for case in golden.read()
+        for case in records.read()
         if dtype in (None, case.dtype)
         and any(fnmatch.fnmatchcase(case.id, glob) for glob in globs or ["*"])
     ]

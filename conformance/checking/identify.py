@@ -5,10 +5,10 @@ from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
-from conformance import runner
-from conformance.diagnosis import fits, fitting_dialects
-from conformance.judge import Result
-from conformance.requests import with_switches
+from conformance.checking import runner
+from conformance.checking.diagnosis import fits, fitting_dialects
+from conformance.protocol.judge import Result
+from conformance.protocol.requests import with_switches
 from conformance.targets.target import Target
 from refopt.rule import Rule, rules
 

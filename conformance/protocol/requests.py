@@ -4,7 +4,7 @@ from dataclasses import replace
 from typing import Any
 
 import refopt
-from conformance.case import Request
+from conformance.protocol.case import Request
 from refopt.configuration import Configuration
 from refopt.rule import rule_named
 

@@ -7,8 +7,8 @@ import numpy as np
 import torch
 
 import refopt
-from conformance import requests
-from conformance.case import Reply, Request
+from conformance.protocol import requests
+from conformance.protocol.case import Reply, Request
 from conformance.targets.pytorch import TorchRun, TorchTarget, to_numpy
 from conformance.targets.target import Target
 from refopt.arrays import Array

@@ -7,9 +7,9 @@ from typing import Any
 import ml_dtypes
 import numpy as np
 
-from conformance import noise
-from conformance.case import Case, Request
-from conformance.requests import in_dialect
+from conformance.protocol.case import Case, Request
+from conformance.protocol.requests import in_dialect
+from conformance.suite import noise
 from conformance.targets.reference import ReferenceTarget
 from refopt.arrays import FLOATS, Array
 from refopt.trees import flatten

@@ -1,0 +1,1 @@
+"""Putting cases to a target, and explaining what it got wrong."""

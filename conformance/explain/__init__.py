@@ -1,0 +1,1 @@
+"""What `refopt explain` shows: the values within a step, and paths over a landscape."""

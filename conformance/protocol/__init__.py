@@ -1,0 +1,1 @@
+"""What a case is, and how a request is read and a reply judged."""

@@ -1,0 +1,1 @@
+"""How golden records are made: their inputs, their tolerances and their files."""

@@ -1,0 +1,158 @@
+"""The standard sets of cases, which every rule gets."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+import refopt
+from conformance.protocol.case import Case
+from conformance.protocol.requests import in_dialect
+from conformance.suite.recipes import Recipes, generator, ordinary
+from refopt.arrays import Shape
+
+RANKS: list[Shape] = [(), (3,), (3, 2), (2, 3, 2), (2, 3, 1, 2)]
+
+
+def trajectories(recipes: Recipes, prefix: str = "") -> Iterator[Case]:
+    """What any rule must get right from step to step."""
+    yield recipes.case(f"{prefix}trajectory", "rate-ignored", steps=12)
+    yield recipes.case(f"{prefix}float64", "float32-arithmetic", steps=12, dtype="float64")
+    yield recipes.case(
+        f"{prefix}defaults",
+        "rate-ignored",
+        defaults=True,
+        steps=12,
+        rate=0.05,
+        **recipes.manifold_setting,
+    )
+    yield recipes.case(f"{prefix}first-step", "gradient-sign")
+    yield recipes.case(f"{prefix}step-10", "state-dropped", t=10)
+
+
+def lifecycle(recipes: Recipes) -> Iterator[Case]:
+    """Late steps, memory layouts, several parameters, saving and loading, and dialects."""
+    for t in (2, 1000, 100_000):
+        yield recipes.case(f"step-{t}", "state-dropped", t=t)
+    yield recipes.case("transposed-parameter", "parameter-layout", transposed="parameters", steps=2)
+    yield recipes.case("transposed-gradient", "gradient-layout", transposed="gradients", steps=2)
+    yield recipes.case(
+        "late-parameter", "missing-gradient-as-zero", shapes=[recipes.shape] * 3, steps=5, joins=3
+    )
+    yield recipes.case("save-and-load", "state-lost-on-load", steps=4, reloads=2)
+    for dialect in recipes.kind.DIALECTS:
+        case = recipes.case(
+            f"like-{dialect}",
+            "state-dropped",
+            shapes=[recipes.shape] * 2,
+            steps=12,
+            joins=3,
+            needs=[f"like-{dialect}"],
+        )
+        yield replace(case, request=in_dialect(case.request, dialect))
+
+
+def shapes_and_dtypes(recipes: Recipes, matrices: bool = False) -> Iterator[Case]:
+    """Sizes, ranks, magnitudes and 16-bit types, for a rule that takes any tensor."""
+    sizes: list[Shape] = [(1, n) if matrices else (n,) for n in (1, 7, 16, 33)]
+    bulk = (7, 293) if matrices else (2051,)
+    decades = np.array([0, 1e-30, -1e-12, 1e-8, -1e-6, 1e-4, -1e-2, 1, -1e3, 1e9])
+    as_shape = (2, -1) if matrices else (-1,)
+    yield recipes.case("sizes", "tail-skipped", shapes=sizes, steps=2, omitted=["state"])
+    yield recipes.case("ranks", "gradient-sign", shapes=RANKS, steps=2, needs=["any-rank"])
+    yield recipes.case("large", "tail-skipped blocks-skipped", shapes=[bulk], omitted=["state"])
+    yield recipes.case(
+        "magnitudes",
+        "gradient-sign",
+        defaults=True,
+        x=np.ones(10).reshape(as_shape),
+        g=decades.reshape(as_shape),
+        steps=2,
+    )
+    for dtype in ("bfloat16", "float16"):
+        catches = "16-bit-blocks-skipped dtype-promoted"
+        yield recipes.case(
+            dtype, catches, dtype=dtype, shapes=sizes[-1:], rate=1, omitted=["state"]
+        )
+    extremes = np.array([0, 1e-4, 1e-3, 1, -1, 300]).reshape(as_shape)
+    yield recipes.case(
+        "float16-extremes",
+        "dtype-promoted",
+        defaults=True,
+        dtype="float16",
+        x=np.full(extremes.shape, 1 / 256),
+        g=extremes,
+        rate=1 / 64,
+        omitted=["state"],
+    )
+
+
+def row_gradient(recipes: Recipes, name: str = "row-gradient") -> Case:
+    """A row-sparse step with a repeated row."""
+    values = ordinary(generator(name), (4, *recipes.shape[1:]))
+    gradient = {"indices": np.array([4, 1, 4, 0], np.int32), "values": values}
+    coasts = "Adagrad" not in recipes.kind.__name__  # under a zero gradient
+    catches = "repeated-rows-overwritten" + " idle-rows-step" * coasts
+    return recipes.case(name, catches, shapes=[(6, *recipes.shape[1:])], g=gradient, t=10)
+
+
+def noisy_runs(
+    recipes: Recipes,
+    shapes: Sequence[Shape],
+    *options: dict[str, Any],
+    prefix: str = "",
+    needs: Sequence[str] = (),
+) -> Iterator[Case]:
+    """Each set of options on tensors of several ranks, in a run that is not smooth."""
+    for chosen in options:
+        name = "-".join([f"{prefix}rough", *chosen]).replace("_", "-")
+        yield recipes.case(
+            name, "zero-rate-skipped", shapes=shapes, steps=6, rough=True, needs=needs, **chosen
+        )
+
+
+def late_steps(recipes: Recipes, prefix: str = "") -> Iterator[Case]:
+    """Default decay rates are so slow that their corrections still act after 1,000 steps."""
+    for t in (100, 2000):
+        yield recipes.case(
+            f"{prefix}defaults-step-{t}",
+            "gradient-sign",
+            defaults=True,
+            t=t,
+            steps=2,
+            **recipes.manifold_setting,
+        )
+
+
+def standard(recipes: Recipes, *options: dict[str, Any], matrices: bool = False) -> list[Case]:
+    """The cases that every Euclidean rule gets. `options` are the settings worth combining."""
+    cases = [
+        *trajectories(recipes),
+        *late_steps(recipes),
+        *lifecycle(recipes),
+        *shapes_and_dtypes(recipes, matrices),
+    ]
+    # One shape comes twice, for implementations that batch equal shapes.
+    shapes, everything = (
+        [*RANKS, RANKS[2]],
+        {k: v for chosen in options for k, v in chosen.items()},
+    )
+    cases += noisy_runs(recipes, shapes, {}, *options, needs=["any-rank"])
+    own = recipes.kind().settings().items() - refopt.Rule().settings().items()
+    flipped = {name: not value for name, value in own if isinstance(value, bool)}
+    variants = {"all-options": everything, "all-switches": everything | flipped}
+    for name, chosen in variants.items():
+        if chosen not in options:
+            cases.append(
+                recipes.case(
+                    f"rough-{name}",
+                    "zero-rate-skipped",
+                    shapes=shapes,
+                    steps=6,
+                    rough=True,
+                    needs=["any-rank", "any-combination"],
+                    **chosen,
+                )
+            )
+    return cases if recipes.kind.WHOLE_TENSOR else [*cases, row_gradient(recipes)]
