@@ -120,6 +120,18 @@ MISTAKES = [
             "{k: np.zeros_like(x) for k, x in leaves.items()} | trees.flatten(gradients)",
         ),
         (
+            "later-tensors-skipped",
+            "Of many tensors in one step, only the first batch is updated.",
+            "self.clipping.apply(values).items()",
+            "list(self.clipping.apply(values).items())[:12]",
+        ),
+        (
+            "tensors-swapped",
+            "Tensors of one shape that are stepped as a batch come back in the wrong order.",
+            "trees.with_leaves(parameters, leaves)",
+            "trees.with_leaves(parameters, dict(zip(leaves, reversed(leaves.values()))) if len(leaves) > 7 and len({x.shape for x in leaves.values()}) == 1 else leaves)",
+        ),
+        (
             "gradient-overwritten",
             "Weight decay is added into the caller's gradient.",
             "own = states[path] if path in states else rule.init(x)",

@@ -55,6 +55,18 @@ MISTAKES = [
             "np.sqrt(np.sum(elements.astype(np.float32) ** 2))",
         ),
         (
+            "clip-norm-truncated",
+            "The norm leaves out the end of a long tensor.",
+            "np.ravel(g)",
+            "np.ravel(g)[:32768]",
+        ),
+        (
+            "clip-norm-of-first-batch",
+            "Of many tensors, only the first batch counts toward the norm.",
+            "for g in gradients",
+            "for g in list(gradients)[:29]",
+        ),
+        (
             "clip-norm-in-16-bits",
             "The norm is summed in bfloat16, where the sum stops growing.",
             "np.sum((elements / largest) ** 2)",
@@ -104,6 +116,25 @@ def cases() -> list[Case]:
     return [
         *skips,
         r.case("global-norm", "clip-per-tensor", shapes=pair, clipping=limit(max_grad_norm=1)),
+        r.case(
+            "long-norm",
+            "clip-norm-truncated",
+            shapes=[(35_001,), (7,)],
+            clipping=limit(max_grad_norm=64),
+            omitted=["parameters.w0"],
+        ),
+        r.case(
+            "many-tensors-norm",
+            "clip-norm-of-first-batch",
+            shapes=[(9,)] * 33 + [(n,) for n in range(1, 9)],
+            clipping=limit(max_grad_norm=8),
+        ),
+        r.case(
+            "many-tensor-norms",
+            "clip-jointly",
+            shapes=[(n,) for n in (1, 7, 8, 9, 33, 1025, 2051)],
+            clipping=limit(max_tensor_norm=2),
+        ),
         r.case("below-limit", "clip-scales-up", shapes=pair, clipping=limit(max_grad_norm=64)),
         r.case(
             "tensor-norm", "clip-jointly", shapes=[(3, 5)] * 2, clipping=limit(max_tensor_norm=1)

@@ -73,6 +73,14 @@ def cases() -> list[Case]:
             omitted=["parameters"],
             **inputs,
         ),
+        sgd.case(
+            "int8-many-tensors",
+            "int8-one-scale later-tensors-skipped",
+            shapes=[(70,)] * 13,
+            state_dtype="int8",
+            omitted=["parameters"],
+            **inputs,
+        ),
         rmsprop.case(
             "int8-second-moment", "int8-small-moment-zeroed", state_dtype="int8", **inputs
         ),

@@ -101,6 +101,8 @@ def cases() -> list[Case]:
             )
         ),
         *battery.lifecycle(sphere),
+        *battery.many_tensors(sphere, [(rows, 3) for rows in range(1, 15)], "sphere/"),
+        ball.case("poincare-ball/long-points", "radam-no-transport", shapes=[(3, 131)], steps=2),
         *battery.late_steps(sphere, "sphere/"),
         *rough_on_each(r, amsgrad=True, weight_decay=1 / 8),
         battery.row_gradient(ball),

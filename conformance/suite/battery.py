@@ -13,6 +13,7 @@ from conformance.suite.recipes import Recipes, generator, ordinary
 from refopt.arrays import Shape
 
 RANKS: list[Shape] = [(), (3,), (3, 2), (2, 3, 2), (2, 3, 1, 2)]
+LENGTHS = [1, 2, 7, 8, 9, 10, 11, 12, 13, 14, 15, 16, 17, 31, 33, 65]
 
 
 def trajectories(recipes: Recipes, prefix: str = "") -> Iterator[Case]:
@@ -88,6 +89,15 @@ def shapes_and_dtypes(recipes: Recipes, matrices: bool = False) -> Iterator[Case
     )
 
 
+def many_tensors(recipes: Recipes, unequal: Sequence[Shape], prefix: str = "") -> Iterator[Case]:
+    """More tensors than one kernel takes, for implementations that step several at once."""
+    for name, catches, shapes in (
+        ("many-equal-tensors", "later-tensors-skipped tensors-swapped", [unequal[4]] * 14),
+        ("many-unequal-tensors", "later-tensors-skipped", unequal),
+    ):
+        yield recipes.case(prefix + name, catches, shapes=shapes, steps=2, omitted=["state"])
+
+
 def row_gradient(recipes: Recipes, name: str = "row-gradient") -> Case:
     """A row-sparse step with a repeated row."""
     values = ordinary(generator(name), (4, *recipes.shape[1:]))
@@ -133,6 +143,7 @@ def standard(recipes: Recipes, *options: dict[str, Any], matrices: bool = False)
         *lifecycle(recipes),
         *shapes_and_dtypes(recipes, matrices),
     ]
+    cases += many_tensors(recipes, [(1, n) if matrices else (n,) for n in LENGTHS])
     # One shape comes twice, for implementations that batch equal shapes.
     shapes, everything = (
         [*RANKS, RANKS[2]],
