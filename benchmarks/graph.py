@@ -17,8 +17,8 @@ from unittest import mock
 
 import mlx.core as mx
 
-from mlx_backend import cpu
-from mlx_backend.optimizer import RuleOptimizer
+from mlx_backend.engine import cpu
+from mlx_backend.optimizers.base import RuleOptimizer
 from refopt.trees import flatten
 
 VIEWS = {"Reshape", "Flatten", "Unflatten", "Squeeze", "ExpandDims", "Broadcast", "View"}

@@ -11,13 +11,14 @@ from mlx.optimizers import (
 )
 
 from mlx_backend import butterfly
-from mlx_backend.clipping import clip_grad_norm
-from mlx_backend.groups import Group
+from mlx_backend.butterfly.twiddle_pair import TwiddleOptState
+from mlx_backend.engine.clipping import clip_grad_norm
+from mlx_backend.engine.rows import value_and_row_grad
 from mlx_backend.manifolds import SPD, Euclidean, Lorentz, Manifold, PoincareBall, Sphere, Stiefel
-from mlx_backend.multi import MultiOptimizer
-from mlx_backend.optimizer import RuleOptimizer
+from mlx_backend.optimizers.base import RuleOptimizer
+from mlx_backend.optimizers.groups import Group
+from mlx_backend.optimizers.multi import MultiOptimizer
 from mlx_backend.rotary import RotaryEncoding
-from mlx_backend.rows import value_and_row_grad
 from mlx_backend.rules.adadelta import AdaDelta
 from mlx_backend.rules.adafactor import Adafactor
 from mlx_backend.rules.adagrad import Adagrad
@@ -32,7 +33,6 @@ from mlx_backend.rules.riemannian_sgd import RiemannianSGD
 from mlx_backend.rules.rmsprop import RMSprop
 from mlx_backend.rules.sgd import SGD
 from mlx_backend.rules.twiddle import Twiddle
-from mlx_backend.twiddle_pair import TwiddleOptState
 from refopt import RecordError, RowGradient, not_a_matrix
 
 __all__ = [

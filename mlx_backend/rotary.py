@@ -14,7 +14,7 @@ import mlx.nn as nn
 import numpy as np
 
 import refopt
-from mlx_backend.scalars import scalar
+from mlx_backend.kernels.scalars import scalar
 from refopt.arrays import Array
 from refopt.records.files import FilePath, blaming, read_item
 

@@ -14,7 +14,7 @@ from conformance.protocol.case import Case, Reply, Request
 from conformance.targets.calls import answer_call
 from conformance.targets.mlx_device import choose_device
 from conformance.targets.target import Run, Target
-from mlx_backend.convert import from_numpy, to_numpy
+from mlx_backend.state.convert import from_numpy, to_numpy
 from refopt.arrays import Array
 
 

@@ -12,7 +12,7 @@ from conformance.protocol import requests
 from conformance.protocol.case import Reply, Request
 from conformance.targets.mlx_device import choose_device
 from conformance.targets.target import Run, Target
-from mlx_backend.convert import from_numpy, to_numpy
+from mlx_backend.state.convert import from_numpy, to_numpy
 from refopt.arrays import Array
 from refopt.rule import rule_named, rules
 

@@ -5,9 +5,9 @@ import math
 import mlx.core as mx
 
 import refopt
+from mlx_backend.kernels.scalars import scalar
 from mlx_backend.manifolds.manifold import Manifold
 from mlx_backend.manifolds.vectors import dot, fused_dot, norm, per_point, ratio, root
-from mlx_backend.scalars import scalar
 from refopt.arrays import Shape
 
 

@@ -5,9 +5,9 @@ from collections.abc import Callable
 import mlx.core as mx
 
 import refopt
+from mlx_backend.kernels.scalars import scalar
 from mlx_backend.manifolds.manifold import Manifold
 from mlx_backend.manifolds.matrices import frobenius, sym, transposed
-from mlx_backend.scalars import scalar
 from refopt.arrays import Shape
 
 Function = Callable[[mx.array], mx.array]

@@ -5,10 +5,10 @@ import math
 import mlx.core as mx
 
 import refopt
+from mlx_backend.kernels.scalars import scalar
 from mlx_backend.manifolds.manifold import Manifold
 from mlx_backend.manifolds.matrices import expm, frobenius, identity_like, sym, transposed
 from mlx_backend.manifolds.vectors import per_point
-from mlx_backend.scalars import scalar
 
 
 class Stiefel(Manifold):

@@ -2,7 +2,7 @@
 
 import mlx.core as mx
 
-from mlx_backend.fusion import apart, slices
+from mlx_backend.kernels.workarounds import apart, slices
 
 
 def dot(a: mx.array, b: mx.array) -> mx.array:

@@ -5,11 +5,11 @@ import math
 import mlx.core as mx
 
 import refopt
-from mlx_backend.arithmetic import Coefficients
-from mlx_backend.fusion import apart
-from mlx_backend.optimizer import RuleOptimizer
-from mlx_backend.scalars import Scalar, average, scalar
-from mlx_backend.storage import Moments
+from mlx_backend.engine.update import Coefficients
+from mlx_backend.kernels.scalars import Scalar, average, scalar
+from mlx_backend.kernels.workarounds import apart
+from mlx_backend.optimizers.base import RuleOptimizer
+from mlx_backend.state.fields import Moments
 
 
 class Adafactor(RuleOptimizer):

@@ -3,11 +3,11 @@
 import mlx.core as mx
 
 import refopt
-from mlx_backend.arithmetic import Coefficients
-from mlx_backend.optimizer import RuleOptimizer
+from mlx_backend.engine.update import Coefficients
+from mlx_backend.kernels.scalars import Scalar, average, bias_correction
+from mlx_backend.optimizers.base import RuleOptimizer
 from mlx_backend.rules.weight_decay import decay_coefficients, with_l2
-from mlx_backend.scalars import Scalar, average, bias_correction
-from mlx_backend.storage import Moments
+from mlx_backend.state.fields import Moments
 
 
 class Adamax(RuleOptimizer):

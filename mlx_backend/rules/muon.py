@@ -6,12 +6,12 @@ import mlx.core as mx
 import numpy as np
 
 import refopt
-from mlx_backend.arithmetic import Coefficients
-from mlx_backend.fusion import apart
-from mlx_backend.optimizer import RuleOptimizer
+from mlx_backend.engine.update import Coefficients
+from mlx_backend.kernels.scalars import Scalar, bias_correction, scalar
+from mlx_backend.kernels.workarounds import apart
+from mlx_backend.optimizers.base import RuleOptimizer
 from mlx_backend.rules.weight_decay import decay_coefficients, with_l2
-from mlx_backend.scalars import Scalar, bias_correction, scalar
-from mlx_backend.storage import Moments
+from mlx_backend.state.fields import Moments
 
 
 class Muon(RuleOptimizer):

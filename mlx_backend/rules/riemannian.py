@@ -4,10 +4,10 @@ from typing import Any
 
 import mlx.core as mx
 
-from mlx_backend.arithmetic import Coefficients
+from mlx_backend.engine.update import Coefficients
+from mlx_backend.kernels.scalars import scalar
 from mlx_backend.manifolds import counterpart
-from mlx_backend.scalars import scalar
-from mlx_backend.storage import Moments
+from mlx_backend.state.fields import Moments
 from refopt.rules.riemannian import RiemannianRule
 
 

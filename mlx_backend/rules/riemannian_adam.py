@@ -3,13 +3,13 @@
 import mlx.core as mx
 
 import refopt
-from mlx_backend.arithmetic import Coefficients
+from mlx_backend.engine.update import Coefficients
+from mlx_backend.kernels.scalars import Scalar, decayed_rate
 from mlx_backend.manifolds import counterpart
-from mlx_backend.optimizer import RuleOptimizer
+from mlx_backend.optimizers.base import RuleOptimizer
 from mlx_backend.rules.adam import adam_coefficients
 from mlx_backend.rules.riemannian import stabilized, tangent_gradient
-from mlx_backend.scalars import Scalar, decayed_rate
-from mlx_backend.storage import Moments
+from mlx_backend.state.fields import Moments
 
 
 class RiemannianAdam(RuleOptimizer):

@@ -3,12 +3,12 @@
 import mlx.core as mx
 
 import refopt
-from mlx_backend.arithmetic import Coefficients
+from mlx_backend.engine.update import Coefficients
+from mlx_backend.kernels.scalars import Scalar, scalar
 from mlx_backend.manifolds import counterpart
-from mlx_backend.optimizer import RuleOptimizer
+from mlx_backend.optimizers.base import RuleOptimizer
 from mlx_backend.rules.riemannian import followed, stabilized, stabilized_point, tangent_gradient
-from mlx_backend.scalars import Scalar, scalar
-from mlx_backend.storage import Moments
+from mlx_backend.state.fields import Moments
 
 
 class RiemannianSGD(RuleOptimizer):

@@ -3,12 +3,12 @@
 import mlx.core as mx
 
 import refopt
-from mlx_backend.arithmetic import Coefficients
-from mlx_backend.clipping import norm
-from mlx_backend.optimizer import RuleOptimizer
+from mlx_backend.engine.clipping import norm
+from mlx_backend.engine.update import Coefficients
+from mlx_backend.kernels.scalars import Scalar
+from mlx_backend.optimizers.base import RuleOptimizer
 from mlx_backend.rules.adam import adam_coefficients
-from mlx_backend.scalars import Scalar
-from mlx_backend.storage import Moments
+from mlx_backend.state.fields import Moments
 
 
 class Twiddle(RuleOptimizer):

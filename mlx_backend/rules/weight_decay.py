@@ -4,8 +4,8 @@ from typing import Any
 
 import mlx.core as mx
 
-from mlx_backend.arithmetic import Coefficients
-from mlx_backend.scalars import Scalar, scalar
+from mlx_backend.engine.update import Coefficients
+from mlx_backend.kernels.scalars import Scalar, scalar
 
 
 def decay_coefficients(rule: Any, lr: mx.array) -> dict[str, Scalar]:

@@ -5,7 +5,7 @@ import mlx.nn as nn
 import numpy as np
 from mlx.utils import tree_map
 
-from mlx_backend.convert import to_numpy
+from mlx_backend.state.convert import to_numpy
 
 
 def network(seed=0):

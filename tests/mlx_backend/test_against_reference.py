@@ -8,7 +8,7 @@ import mlx_backend as optim
 import refopt
 from conformance.checking import runner
 from conformance.targets import open_targets
-from mlx_backend.convert import from_numpy, to_numpy
+from mlx_backend.state.convert import from_numpy, to_numpy
 
 TARGETS = open_targets("mlx_backend")
 CASES = [case for case in runner.select() if case.dtype != "float64"]

@@ -9,8 +9,8 @@ import pytest
 
 import mlx_backend as optim
 from benchmarks.graph import as_on_a_gpu
-from mlx_backend import cpu
-from mlx_backend.convert import to_numpy
+from mlx_backend.engine import cpu
+from mlx_backend.state.convert import to_numpy
 from refopt.trees import flatten
 from tests.mlx_backend.helpers import module
 

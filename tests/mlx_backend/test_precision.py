@@ -5,8 +5,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import mlx_backend as optim
-from mlx_backend import narrow
-from mlx_backend.convert import from_numpy, to_numpy
+from mlx_backend.kernels import narrow
+from mlx_backend.state.convert import from_numpy, to_numpy
 from refopt import narrow as specified
 from refopt.trees import flatten
 from tests.mlx_backend.helpers import module, snapshot, stepper

@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 
 import mlx_backend as optim
 import refopt
-from mlx_backend.convert import from_numpy, to_numpy
+from mlx_backend.state.convert import from_numpy, to_numpy
 from tests.mlx_backend.helpers import module, snapshot, stepper
 from tests.support import same_bits
 

@@ -4,9 +4,9 @@ import math
 
 import mlx.core as mx
 
-from mlx_backend.butterfly_stages import backward, bit_reversal, forward, stages_of
+from mlx_backend.butterfly.stages import backward, bit_reversal, forward, stages_of
+from mlx_backend.kernels.scalars import scalar
 from mlx_backend.rules.twiddle import Twiddle
-from mlx_backend.scalars import scalar
 from refopt.butterfly import hessian_vector_product, rate_for_size, stage_count
 
 __all__ = [

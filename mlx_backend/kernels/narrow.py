@@ -7,8 +7,8 @@ import math
 
 import mlx.core as mx
 
-from mlx_backend.fusion import apart
-from mlx_backend.scalars import literal, scalar
+from mlx_backend.kernels.scalars import literal, scalar
+from mlx_backend.kernels.workarounds import apart
 from refopt.arrays import Shape
 from refopt.narrow import BLOCK, FLOAT16_TINY, FLOAT16_UNIT, LEVEL_SHIFT, TOP_LEVEL, stream_of
 

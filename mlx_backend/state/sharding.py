@@ -17,9 +17,9 @@ import mlx.nn as nn
 from mlx.nn.layers.distributed import FullyShardedModule
 
 import refopt
-from mlx_backend.layout import Member
-from mlx_backend.ledger import Entry, Ledger
-from mlx_backend.storage import RESIDUAL, conformed, decoded
+from mlx_backend.state.fields import RESIDUAL, conformed, decoded
+from mlx_backend.state.packing import Member
+from mlx_backend.state.store import Entry, Ledger
 from refopt import trees
 from refopt.arrays import Array, Shape, zeros
 from refopt.trees import Tree

@@ -10,7 +10,7 @@ from collections.abc import Sequence
 
 import mlx.core as mx
 
-from mlx_backend.scalars import literal
+from mlx_backend.kernels.scalars import literal
 
 
 def apart(a: mx.array) -> mx.array:

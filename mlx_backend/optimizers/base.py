@@ -10,16 +10,16 @@ import mlx.nn
 import mlx.optimizers
 
 import refopt
-from mlx_backend.arithmetic import Arithmetic
-from mlx_backend.checkpoints import Checkpointing
-from mlx_backend.checks import examine
-from mlx_backend.cpu import Place
-from mlx_backend.distributed import Sharding
-from mlx_backend.layout import Member
-from mlx_backend.ledger import Ledger
+from mlx_backend.engine.checks import examine
+from mlx_backend.engine.cpu import Place
+from mlx_backend.engine.stepper import OutdatedPlanError, Plan, ShardedPlan
+from mlx_backend.engine.trees import Pairs, shaped_like
+from mlx_backend.engine.update import Arithmetic
 from mlx_backend.manifolds import spec_of
-from mlx_backend.plan import OutdatedPlanError, Plan, ShardedPlan
-from mlx_backend.trees import Pairs, shaped_like
+from mlx_backend.optimizers.checkpoints import Checkpointing
+from mlx_backend.state.packing import Member
+from mlx_backend.state.sharding import Sharding
+from mlx_backend.state.store import Ledger
 from refopt import trees
 from refopt.trees import Tree, naming
 from refopt.validation import NonNegative, conform

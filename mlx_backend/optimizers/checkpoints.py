@@ -12,12 +12,12 @@ import numpy as np
 from mlx.utils import tree_map, tree_unflatten
 
 import refopt
-from mlx_backend.checks import evaluates
-from mlx_backend.convert import fields_of, from_numpy, state_of, to_numpy
-from mlx_backend.distributed import Sharding
-from mlx_backend.layout import Member
-from mlx_backend.ledger import COUNTERS, Entry, Ledger, read_entries
-from mlx_backend.trees import locate
+from mlx_backend.engine.checks import evaluates
+from mlx_backend.engine.trees import locate
+from mlx_backend.state.convert import fields_of, from_numpy, state_of, to_numpy
+from mlx_backend.state.packing import Member
+from mlx_backend.state.sharding import Sharding
+from mlx_backend.state.store import COUNTERS, Entry, Ledger, read_entries
 from refopt import Checkpoint, RecordError, interop, trees
 from refopt.checkpoint import Slot
 from refopt.records.files import FilePath, blaming, read_item

@@ -5,14 +5,14 @@ from typing import Any
 
 import mlx.core as mx
 
-from mlx_backend import rows
-from mlx_backend.checks import check_gradient, evaluates
-from mlx_backend.cpu import Place
-from mlx_backend.distributed import Sharding
-from mlx_backend.layout import Member
-from mlx_backend.ledger import COUNTERS, Ledger
-from mlx_backend.step import step
-from mlx_backend.storage import dtype_name
+from mlx_backend.engine import rows
+from mlx_backend.engine.checks import check_gradient, evaluates
+from mlx_backend.engine.cpu import Place
+from mlx_backend.engine.step import step
+from mlx_backend.state.fields import dtype_name
+from mlx_backend.state.packing import Member
+from mlx_backend.state.sharding import Sharding
+from mlx_backend.state.store import COUNTERS, Ledger
 from refopt.trees import naming
 
 TOTALS = (*COUNTERS, "grad_norm")

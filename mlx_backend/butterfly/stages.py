@@ -2,8 +2,8 @@
 
 import mlx.core as mx
 
-from mlx_backend.cpu import is_large_on_cpu
-from mlx_backend.fusion import apart, slices
+from mlx_backend.engine.cpu import is_large_on_cpu
+from mlx_backend.kernels.workarounds import apart, slices
 from refopt.butterfly import stage_count
 
 

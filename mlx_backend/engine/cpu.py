@@ -12,9 +12,9 @@ from typing import Any
 
 import mlx.core as mx
 
-from mlx_backend.arithmetic import Coefficients
-from mlx_backend.fusion import apart
-from mlx_backend.scalars import Literals, sharing_literals
+from mlx_backend.engine.update import Coefficients
+from mlx_backend.kernels.scalars import Literals, sharing_literals
+from mlx_backend.kernels.workarounds import apart
 
 Place = mx.Device | mx.DeviceType | mx.Stream | mx.ThreadLocalStream
 

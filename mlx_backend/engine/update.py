@@ -6,8 +6,8 @@ from typing import Any, ClassVar
 import mlx.core as mx
 
 import refopt
-from mlx_backend.scalars import Scalar, scalar
-from mlx_backend.storage import Moments
+from mlx_backend.kernels.scalars import Scalar, scalar
+from mlx_backend.state.fields import Moments
 
 Coefficients = SimpleNamespace
 

@@ -5,8 +5,8 @@ from typing import Any, NamedTuple
 
 import mlx.core as mx
 
-from mlx_backend.storage import widened
-from mlx_backend.trees import locate
+from mlx_backend.engine.trees import locate
+from mlx_backend.state.fields import widened
 from refopt import RowGradient, trees
 from refopt.trees import Tree
 

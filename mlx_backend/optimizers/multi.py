@@ -9,8 +9,8 @@ import mlx.optimizers
 import numpy as np
 
 import refopt
-from mlx_backend.optimizer import Rate, RuleOptimizer, trainable
-from mlx_backend.trees import shaped_like
+from mlx_backend.engine.trees import shaped_like
+from mlx_backend.optimizers.base import Rate, RuleOptimizer, trainable
 from refopt import Checkpoint, RecordError, trees
 from refopt.groups import Predicate
 from refopt.records.files import FilePath, blaming, read_item

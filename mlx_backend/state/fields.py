@@ -6,8 +6,8 @@ from typing import Any
 import mlx.core as mx
 
 import refopt
-from mlx_backend import narrow
-from mlx_backend.fusion import apart, in_one_kernel
+from mlx_backend.kernels import narrow
+from mlx_backend.kernels.workarounds import apart, in_one_kernel
 from refopt.arrays import Shape
 
 Fields = dict[str, mx.array]

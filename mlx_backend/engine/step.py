@@ -8,14 +8,14 @@ from typing import Any
 import mlx.core as mx
 
 import refopt
-from mlx_backend import clipping
-from mlx_backend.arithmetic import arithmetic_of, coefficients_of
-from mlx_backend.cpu import WORTH_THREADS, Lane, Place, is_large_on_cpu, lanes_for
-from mlx_backend.fusion import slices
-from mlx_backend.layout import Cohort, Pack
-from mlx_backend.rows import Rows, summed
-from mlx_backend.scalars import scalar, sharing_literals
-from mlx_backend.storage import Fields, Moments, widened
+from mlx_backend.engine import clipping
+from mlx_backend.engine.cpu import WORTH_THREADS, Lane, Place, is_large_on_cpu, lanes_for
+from mlx_backend.engine.rows import Rows, summed
+from mlx_backend.engine.update import arithmetic_of, coefficients_of
+from mlx_backend.kernels.scalars import scalar, sharing_literals
+from mlx_backend.kernels.workarounds import slices
+from mlx_backend.state.fields import Fields, Moments, widened
+from mlx_backend.state.packing import Cohort, Pack
 
 Gradient = mx.array | tuple[mx.array, mx.array]  # dense, or indices and values
 

@@ -7,8 +7,8 @@ import mlx.core as mx
 import numpy as np
 
 import refopt
-from mlx_backend.ledger import Entry
-from mlx_backend.storage import RESIDUAL, TOP, Fields
+from mlx_backend.state.fields import RESIDUAL, TOP, Fields
+from mlx_backend.state.store import Entry
 from refopt.arrays import Array, dtype_named
 from refopt.narrow import Blocks
 

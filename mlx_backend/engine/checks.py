@@ -5,9 +5,9 @@ from typing import Any
 import mlx.core as mx
 
 import refopt
-from mlx_backend.layout import Member
 from mlx_backend.manifolds import counterpart
-from mlx_backend.storage import dtype_name
+from mlx_backend.state.fields import dtype_name
+from mlx_backend.state.packing import Member
 from refopt.arrays import FLOATS
 from refopt.rows import check_rows
 from refopt.rule import check_gradient_shape

@@ -17,8 +17,8 @@ import mlx.core as mx
 import numpy as np
 
 import refopt
-from mlx_backend.layout import Cohort, Member, Pack, packs_of
-from mlx_backend.storage import RESIDUAL, Fields, conformed
+from mlx_backend.state.fields import RESIDUAL, Fields, conformed
+from mlx_backend.state.packing import Cohort, Member, Pack, packs_of
 
 COUNTERS = ("step", "skipped_steps", "skipped_rows")
 

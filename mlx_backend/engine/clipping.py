@@ -4,8 +4,8 @@ import mlx.core as mx
 import numpy as np
 
 import refopt
-from mlx_backend.scalars import literal, scalar, sharing_literals
-from mlx_backend.storage import widened
+from mlx_backend.kernels.scalars import literal, scalar, sharing_literals
+from mlx_backend.state.fields import widened
 from refopt.trees import Tree, flatten, with_leaves
 
 FOLD = 8

@@ -1,0 +1,1 @@
+"""The optimizers as users see them: their interface, settings, groups and checkpoints."""
