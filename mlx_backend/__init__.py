@@ -14,6 +14,7 @@ from mlx_backend import butterfly
 from mlx_backend.butterfly.twiddle_pair import TwiddleOptState
 from mlx_backend.engine.clipping import clip_grad_norm
 from mlx_backend.engine.rows import value_and_row_grad
+from mlx_backend.kernels.self_check import KernelWarning
 from mlx_backend.manifolds import SPD, Euclidean, Lorentz, Manifold, PoincareBall, Sphere, Stiefel
 from mlx_backend.optimizers.base import RuleOptimizer
 from mlx_backend.optimizers.groups import Group
@@ -46,6 +47,7 @@ __all__ = [
     "Adamax",
     "Euclidean",
     "Group",
+    "KernelWarning",
     "Lion",
     "Lorentz",
     "Manifold",

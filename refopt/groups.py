@@ -21,7 +21,8 @@ class Group(Recordable):
         rule: Another rule's class. It starts from its own defaults and not the main rule's.
         lr_scale: The group's rate, as a multiple of the optimizer's.
         like: A dialect for `rule`.
-        settings: Hyperparameters, such as `weight_decay=0`.
+        settings: Hyperparameters, such as `weight_decay=0`. With a `learning_rate` among them,
+            the group follows that in place of the optimizer's rate and schedule.
     """
 
     match: tuple[str, ...] | Predicate
@@ -39,8 +40,6 @@ class Group(Recordable):
         like: str | None = None,
         **settings: Any,
     ) -> None:
-        if "learning_rate" in settings:
-            raise ValueError("a Group has no learning_rate: give lr_scale, a multiple of the rate")
         if not isinstance(rule, type | str | None):
             raise TypeError(f"a Group's rule is a class such as AdamW, got {rule!r:.60}")
         patterns = [match] if isinstance(match, str) else match

@@ -84,11 +84,10 @@ def to_torch(checkpoint: Checkpoint, paths: Sequence[str] | Sequence[Sequence[st
     groups, states = [], {}
     for section in sections:
         known = [path for path in section if path in checkpoint.slots]
-        found = {checkpoint.optimizer.rule_for(p, checkpoint.slots[p].group) for p in known}
+        found = {_rule_with_rate(checkpoint, path) for path in known}
         if len(found) > 1:
             raise RecordError("parameters with different settings need their own list of paths")
-        rule, lr_scale = found.pop() if found else (checkpoint.optimizer.rule, 1.0)
-        rule = replace(rule, learning_rate=checkpoint.optimizer.rule.learning_rate * lr_scale)
+        rule = found.pop() if found else checkpoint.optimizer.rule
         fixed = {"maximize": False, "foreach": None, "params": [number[path] for path in section]}
         groups.append(torch_arguments(rule) | fixed)
         for path in known:
@@ -99,6 +98,13 @@ def to_torch(checkpoint: Checkpoint, paths: Sequence[str] | Sequence[Sequence[st
                 tensors = {name: torch.tensor(moment) for name, moment in named.items()}
                 states[number[path]] = tensors | {"step": torch.tensor(float(state.step))}
     return {"state": states, "param_groups": groups}
+
+
+def _rule_with_rate(checkpoint: Checkpoint, path: str) -> Rule[Any]:
+    optimizer, group = checkpoint.optimizer, checkpoint.slots[path].group
+    rule, lr_scale = optimizer.rule_for(path, group)
+    rate = optimizer.rate_in(group, optimizer.rule.learning_rate)
+    return replace(rule, learning_rate=rate * lr_scale)
 
 
 def _rule_from_torch(kind: type[Rule[Any]], section: Mapping[str, Any]) -> Rule[Any]:

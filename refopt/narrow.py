@@ -78,7 +78,9 @@ def join(x: Array, residual: Array) -> Array:
     The user may have edited x since. A residual then moves it by less than its own rounding.
     """
     if x.dtype.name == "bfloat16":
-        return from_bits(bits_of(x) + np.where((x == 0) & (residual < 0), 0, residual))
+        master = from_bits(bits_of(x) + residual)
+        # The bits just below a zero's and just above an infinity's are those of NaNs.
+        return np.where(np.isnan(master), x, master).astype(np.float32)
     master = (x + residual * _float16_unit(np.nan_to_num(x))).astype(np.float32)
     return np.where(master.astype(x.dtype) == x, master, x)
 

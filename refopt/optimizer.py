@@ -93,12 +93,16 @@ class Optimizer(Recordable):
             state = replace(state, grad_norm=global_norm(values.values()))
         if self.clipping.skips and not all(np.isfinite(g).all() for g in values.values()):
             return parameters, replace(state, skipped_steps=state.skipped_steps + 1)
-        rate = self.schedule(state.step) if self.schedule else self.rule.learning_rate
+        shared_rate = self.schedule(state.step) if self.schedule else self.rule.learning_rate
         states = dict(state.parameters)
         for path, g in self.clipping.apply(values).items():
             with naming(path):
                 x = leaves[path]
-                rule, lr_scale = self.rule_for(path, self.group_of(path, x))
+                group = self.group_of(path, x)
+                (rule, lr_scale), rate = (
+                    self.rule_for(path, group),
+                    self.rate_in(group, shared_rate),
+                )
                 rule = replace(rule, learning_rate=rate * lr_scale)
                 own = states[path] if path in states else rule.init(x)
                 if rule.shared_step:
@@ -111,6 +115,10 @@ class Optimizer(Recordable):
     def group_of(self, path: str, parameter: Any) -> int | None:
         """The number of the parameter's group."""
         return next((i for i, g in enumerate(self.groups) if g.matches(path, parameter)), None)
+
+    def rate_in(self, group: int | None, rate: float) -> float:
+        """The rate that a group's `lr_scale` multiplies, when the optimizer's is `rate`."""
+        return rate if group is None else self.groups[group].settings.get("learning_rate", rate)
 
     def rule_for(self, path: str, group: int | None) -> tuple[Rule[Any], float]:
         """The rule of a parameter in this group, and its multiple of the learning rate."""

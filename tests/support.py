@@ -4,21 +4,13 @@ import numpy as np
 
 import refopt
 from conformance.commands.main import main
+from refopt.rule import rules
+from refopt.rules.riemannian import RiemannianRule
 from refopt.trees import flatten
 
-EUCLIDEAN = [
-    "SGD",
-    "RMSprop",
-    "Adagrad",
-    "AdaDelta",
-    "Adam",
-    "AdamW",
-    "Adamax",
-    "Lion",
-    "Adafactor",
-    "Muon",
-]
-RIEMANNIAN = ["RiemannianSGD", "RiemannianAdam", "RiemannianAdagrad"]
+RIEMANNIAN = [name for name, kind in rules().items() if issubclass(kind, RiemannianRule)]
+EUCLIDEAN = [name for name in rules() if name not in (*RIEMANNIAN, "Twiddle")]
+ELEMENTWISE = [name for name in EUCLIDEAN if rules()[name]().elementwise]
 MANIFOLDS = [
     (refopt.Sphere(), (3, 5)),
     (refopt.PoincareBall(c=0.7), (3, 5)),

@@ -86,7 +86,12 @@ def _add_target(command: argparse.ArgumentParser, required: bool) -> None:
         "mlx.optimizers, or module:object",
     )
     which.add_argument("--exec", metavar="COMMAND", help="a program that speaks the CBOR protocol")
-    command.add_argument("--device", type=str.lower, help="cpu or gpu; there is no fallback")
+    command.add_argument(
+        "--device",
+        type=str.lower,
+        help="cpu or gpu, with no fallback; or metal-simulator, which runs the backend's Metal "
+        "source on this machine's CPU",
+    )
     command.add_argument(
         "--timeout",
         type=float,

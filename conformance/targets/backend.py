@@ -2,6 +2,7 @@
 
 import sys
 import tempfile
+from contextlib import nullcontext
 from pathlib import Path
 from typing import Any
 
@@ -12,10 +13,15 @@ import refopt
 from conformance.protocol import requests
 from conformance.protocol.case import Case, Reply, Request
 from conformance.targets.calls import answer_call
-from conformance.targets.mlx_device import choose_device
-from conformance.targets.target import Run, Target
-from mlx_backend.state.convert import from_numpy, to_numpy
+from conformance.targets.mlx_device import choose_device, full_products
+from conformance.targets.target import CannotRunError, Run, Target
+from mlx_backend.kernels.device import SIMULATOR, Device, acting_as, current
+from mlx_backend.kernels.dtypes import from_numpy, to_numpy
+from mlx_backend.kernels.launchers import compiler
 from refopt.arrays import Array
+
+# These must be right however coarsely a GPU multiplies matrices, so they get its default.
+EXACT_MAPS = {f"manifold.{name}" for name in ("project", "exp", "log", "distance")}
 
 
 class BackendRun(Run):
@@ -72,7 +78,18 @@ class BackendTarget(Target):
     supports = {"*": {"*"}}  # noqa: RUF012
 
     def __init__(self, device: str | None, compiled: bool) -> None:
-        self.place, self.device = choose_device(device)
+        if device == SIMULATOR.name:
+            if not compiler.fingerprint():
+                raise CannotRunError("the simulator needs the C++ compiler g++")
+            self.place, self.kernels = mx.Device(mx.cpu), Device(SIMULATOR)
+            self.device = f"{device} (a simulation: Metal's source on this CPU, and no Metal ran)"
+        else:
+            self.place, self.device = choose_device(device)
+            with mx.stream(self.place):
+                self.kernels = current()
+        launcher = self.kernels.launcher
+        generated = launcher and (launcher.traceable or not compiled)
+        self.version += ", generated kernels" if generated else ", MLX's graph"
         self.name = f"mlx_backend ({'compiled' if compiled else 'eager'})"
         self.compiled = compiled
         self.compiles_slowly = sys.platform == "linux" and self.place == mx.cpu  # it calls g++
@@ -81,12 +98,15 @@ class BackendTarget(Target):
         return ["float64"] if case.dtype == "float64" else []
 
     def run(self, request: Request) -> Reply:
-        with mx.stream(self.place):
+        products = nullcontext() if request.get("function") in EXACT_MAPS else full_products()
+        # Training would go on without a kernel that fails its self-check. Here that is a failure.
+        with mx.stream(self.place), acting_as(self.kernels._replace(strict=True)), products:
             if request["kind"] == "call":
                 return answer_call(request, mlx_backend, mlx_backend, from_numpy, to_numpy)
             return BackendRun(request, self.compiled).finish()
 
 
 def targets(device: str | None) -> list[Target]:
-    """Both ways to call the backend."""
-    return [BackendTarget(device, compiled) for compiled in (False, True)]
+    """Both ways to call the backend. The simulator needs values, so it cannot be compiled."""
+    ways = [False] if device == SIMULATOR.name else [False, True]
+    return [BackendTarget(device, compiled) for compiled in ways]

@@ -10,9 +10,9 @@ from mlx.utils import tree_map
 
 from conformance.protocol import requests
 from conformance.protocol.case import Reply, Request
-from conformance.targets.mlx_device import choose_device
+from conformance.targets.mlx_device import choose_device, full_products
 from conformance.targets.target import Run, Target
-from mlx_backend.state.convert import from_numpy, to_numpy
+from mlx_backend.kernels.dtypes import from_numpy, to_numpy
 from refopt.arrays import Array
 from refopt.rule import rule_named, rules
 
@@ -72,7 +72,7 @@ class MLXTarget(Target):
         }
 
     def run(self, request: Request) -> Reply:
-        with mx.stream(self.place):
+        with mx.stream(self.place), full_products():
             return MLXRun(request, self.classes[request["rule"]]).finish()
 
 

@@ -5,7 +5,7 @@ import math
 import mlx.core as mx
 
 from mlx_backend.butterfly.stages import backward, bit_reversal, forward, stages_of
-from mlx_backend.kernels.scalars import scalar
+from mlx_backend.kernels.workarounds import kernel_input
 from mlx_backend.rules.twiddle import Twiddle
 from refopt.butterfly import hessian_vector_product, rate_for_size, stage_count
 
@@ -60,9 +60,9 @@ def loss_gradient(
     encoder_stages, decoder_stages = stages_of(encoder, n), stages_of(decoder, n)
     encoding = forward(encoder_stages, x[order])
     decoding = forward(decoder_stages, mx.conj(encoding[-1][order]))
-    of_decoder, g = backward(decoder_stages, decoding, decoding[-1] - scalar(n) * mx.conj(x))
-    g = mx.conj(g[order]) + scalar(spectrum_weight) * (encoding[-1] - mx.fft.fft(x, axis=0))
-    of_encoder, count = backward(encoder_stages, encoding, g)[0], scalar(signal.size)
+    of_decoder, g = backward(decoder_stages, decoding, decoding[-1] - kernel_input(n) * mx.conj(x))
+    g = mx.conj(g[order]) + kernel_input(spectrum_weight) * (encoding[-1] - mx.fft.fft(x, axis=0))
+    of_encoder, count = backward(encoder_stages, encoding, g)[0], kernel_input(signal.size)
     return _like(encoder, of_encoder / count), _like(decoder, of_decoder / count)
 
 

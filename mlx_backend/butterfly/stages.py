@@ -2,8 +2,7 @@
 
 import mlx.core as mx
 
-from mlx_backend.engine.cpu import is_large_on_cpu
-from mlx_backend.kernels.workarounds import apart, slices
+from mlx_backend.kernels.workarounds import slices
 from refopt.butterfly import stage_count
 
 
@@ -27,7 +26,7 @@ def forward(stages: list[mx.array], z: mx.array, for_autodiff: bool = False) -> 
     values = [z]
     for w in stages:
         p, q = _ends(values[-1], w)
-        turned = w * q if for_autodiff else _product(w, q)
+        turned = w * q
         ends = [p + turned, p - turned]
         # The gradient of a concatenation is two views, and that of `_joined` is four kernels.
         values.append(mx.concatenate(ends, axis=1) if for_autodiff else _joined(*ends))
@@ -43,7 +42,7 @@ def backward(
         upper, lower = _ends(g, w)
         difference = upper - lower
         sums.append((difference * mx.conj(_ends(z, w)[1])).flatten(0, 2).sum(-1, keepdims=True))
-        g = _joined(upper + lower, _product(mx.conj(w), difference))
+        g = _joined(upper + lower, mx.conj(w) * difference)
     of_twiddles = mx.concatenate(sums[::-1])
     pairs = mx.concatenate([mx.real(of_twiddles), mx.imag(of_twiddles)], axis=-1)
     return pairs, g.reshape(values[0].shape)
@@ -57,8 +56,3 @@ def _ends(z: mx.array, w: mx.array) -> list[mx.array]:
 def _joined(upper: mx.array, lower: mx.array) -> mx.array:
     """The inverse of `_ends`. Unlike a concatenation, it makes a stage one kernel."""
     return mx.where(mx.array([[[True]], [[False]]]), upper, lower)
-
-
-def _product(w: mx.array, z: mx.array) -> mx.array:
-    """Inside a stage's kernel this is worked out for both ends, which only a CPU notices."""
-    return apart(w * z) if is_large_on_cpu(z, share=1 / 8) else w * z

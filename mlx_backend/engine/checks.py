@@ -5,24 +5,14 @@ from typing import Any
 import mlx.core as mx
 
 import refopt
+from mlx_backend.kernels.dtypes import dtype_name
+from mlx_backend.kernels.workarounds import try_eval
 from mlx_backend.manifolds import counterpart
-from mlx_backend.state.fields import dtype_name
-from mlx_backend.state.packing import Member
+from mlx_backend.state.packing import ParameterInfo
 from refopt.arrays import FLOATS
 from refopt.rows import check_rows
 from refopt.rule import check_gradient_shape
 from refopt.rules.riemannian import RiemannianRule
-
-
-def evaluates(arrays: Any) -> bool:
-    """Evaluate the arrays and say so, unless they are being traced and have no values."""
-    try:
-        mx.eval(arrays)
-    except ValueError as error:
-        if "function transformations" not in str(error):
-            raise
-        return False
-    return True
 
 
 def check_floats(what: str, array: Any) -> None:
@@ -46,13 +36,16 @@ def check_gradient(x: mx.array, g: Any) -> None:
 
 
 def examine(
-    settings: refopt.Optimizer, known: Member | None, path: str, x: Any, g: Any
-) -> tuple[Member, mx.array]:
+    settings: refopt.Optimizer, known: ParameterInfo | None, path: str, x: Any, g: Any
+) -> tuple[ParameterInfo, mx.array]:
     """Check a parameter and its gradient. Returns its place in the layout and its value to use.
 
     Where values cannot be read, a starting point off its manifold is projected and not refused.
     """
     check_floats("the parameter", x)
+    if known and type(g) is mx.array and (x.shape, dtype_name(x.dtype)) == known[1:3]:
+        check_gradient(x, g)
+        return known._replace(partial=False), x
     if known and known.shape != x.shape:
         stateful = settings.rule_for(path, known.group)[0].blank_state(known.shape).moments()
         if stateful and g is not None:
@@ -63,9 +56,9 @@ def examine(
         known = None
     group = known.group if known else settings.group_of(path, x)
     sparse = isinstance(g, tuple) or bool(known and known.sparse)
-    member = Member(path, x.shape, dtype_name(x.dtype), group, sparse)
+    info = ParameterInfo(path, x.shape, dtype_name(x.dtype), group, sparse)
     rule = settings.rule_for(path, group)[0]
-    rule.check_parameter(x.shape, member.dtype)
+    rule.check_parameter(x.shape, info.dtype)
     if g is not None:
         check_gradient(x, g)
     if isinstance(g, tuple):
@@ -73,9 +66,9 @@ def examine(
     if not known and x.size and isinstance(rule, RiemannianRule) and rule.coupled_axes:
         manifold = counterpart(rule.manifold)
         inside = manifold.contains(x)
-        if evaluates(outside := (~inside).sum()):
+        if try_eval(outside := (~inside).sum()):
             rule.manifold.refuse_outside(int(outside))
         else:
             inside = inside.reshape(rule.point_shape(x.shape))
             x = mx.where(inside, x, manifold.project(x))
-    return member, x
+    return info, x

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import mlx.core as mx
 
 from mlx_backend.engine.trees import locate
-from mlx_backend.state.fields import widened
+from mlx_backend.kernels.dtypes import widened
 from refopt import RowGradient, trees
 from refopt.trees import Tree
 
@@ -45,11 +45,19 @@ def summed(indices: mx.array, values: mx.array, length: int) -> Rows:
     return Rows(distinct[rank], totals[rank], rank, totals, (~valid).sum(), valid.any())
 
 
-@mx.compile
+def refuse_outside(rows: Rows, given: mx.array, length: int) -> None:
+    """Raise if one of the given indices was out of range. It reads a value from the device."""
+    if rows.outside.item():
+        indices: Any = given.flatten().tolist()
+        row = next(index for index in indices if not 0 <= index < length)
+        raise IndexError(f"row {row} is out of range for a table of {length} rows")
+
+
 def with_rows(table: mx.array, indices: mx.array, rows: mx.array) -> mx.array:
     """The table with these rows replaced. MLX does it in place if nothing else holds the table."""
-    table[indices] = rows
-    return table
+    new = table.astype(table.dtype)  # a handle of its own, which the assignment rebinds
+    new[indices] = rows.reshape(len(indices), *table.shape[1:])
+    return new
 
 
 def value_and_row_grad(

@@ -1,182 +1,105 @@
-"""One step of the whole optimizer, as a pure function for `mx.compile`."""
+"""The arithmetic of one step on arrays: clip, decode, update, encode, and keep or discard.
 
-import functools
-from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, replace
-from typing import Any
+A generated kernel and MLX's graph both run these functions. They differ only in what they pass.
+"""
+
+import copy
+import enum
+from dataclasses import dataclass, field
+from typing import Any, Self
 
 import mlx.core as mx
 
 import refopt
-from mlx_backend.engine import clipping
-from mlx_backend.engine.cpu import WORTH_THREADS, Lane, Place, is_large_on_cpu, lanes_for
-from mlx_backend.engine.rows import Rows, summed
-from mlx_backend.engine.update import arithmetic_of, coefficients_of
-from mlx_backend.kernels.scalars import scalar, sharing_literals
-from mlx_backend.kernels.workarounds import slices
-from mlx_backend.state.fields import Fields, Moments, widened
-from mlx_backend.state.packing import Cohort, Pack
-
-Gradient = mx.array | tuple[mx.array, mx.array]  # dense, or indices and values
+from mlx_backend.engine.clipping import clip_factor
+from mlx_backend.engine.update import Coefficients, update_of
+from mlx_backend.kernels.dtypes import widened
+from mlx_backend.state.fields import Fields
+from mlx_backend.state.moments import Moments
+from mlx_backend.state.numbers import Numbers, places
+from refopt.arrays import Shape
 
 
-@dataclass
-class Work:
-    """One pack on its way through the step. With `rows`, the arrays hold just those rows."""
+class Hidden(enum.Enum):
+    """Stands for a number whose value is data. It is true, and takes part in no arithmetic."""
 
-    cohort: int
-    pack: Pack
-    lane: Lane
-    x: mx.array
-    g: mx.array
-    fields: Fields
-    rows: Rows | None = None
+    NUMBER = enum.auto()
 
 
-def step(
-    cohorts: Sequence[Cohort],
-    limits: refopt.Clipping,
-    place: Place | None,
-    ranks: Any,
-    xs: dict[str, mx.array],
-    gs: dict[str, Gradient],
-    totals: dict[str, mx.array],
-    counts: list[mx.array],
-    arrays: list[Fields],
-) -> tuple[list[Work], dict[str, mx.array], list[mx.array]]:
-    """The packs after the step, the optimizer-wide numbers, and each cohort's count."""
-    packs = [(i, pack) for i, cohort in enumerate(cohorts) for pack in cohort.packs]
-    elements = sum(pack.size for _, pack in packs if not pack.members[0].sparse)
-    lanes = lanes_for(place or mx.default_device(), elements)
-    works = [
-        _gather(i, pack, next(lanes), xs, gs, fields)
-        for (i, pack), fields in zip(packs, arrays, strict=True)
-    ]
-    busy = [work for work in works if work.g.size]
-    totals, accepted = dict(totals), None
-    if limits.measures:
-        with sharing_literals({}):
-            totals["grad_norm"] = _total_norm(busy, ranks)
-    if limits.skips:
-        accepted = scalar(totals["grad_norm"] < float("inf"))
-        totals["skipped_steps"] = totals["skipped_steps"] + ~accepted
+@dataclass(frozen=True)
+class Switches:
+    """All that decides a step's arithmetic. Steps with equal switches share their kernels.
 
-    def counted(taken: mx.array | int) -> tuple[mx.array, list[mx.array]]:
-        shared = totals["step"] + taken
-        pairs = zip(cohorts, counts, strict=True)
-        return shared, [shared if c.rule.shared_step else count + taken for c, count in pairs]
+    Attributes:
+        example: One of the rules that have these switches, to tell what state they keep.
+    """
 
-    next_step, numbers = counted(1)
+    rule: refopt.Rule[Any]
+    clipping: refopt.Clipping
+    example: refopt.Rule[Any] = field(compare=False)
 
-    @functools.cache
-    def scalars(cohort: int, lane: Lane) -> Any:
-        rule, lr_scale, _ = cohorts[cohort]
-        t, lr = lane.own(numbers[cohort]), lane.own(totals["learning_rate"])
-        k = coefficients_of(rule, lr if lr_scale == 1 else scalar(lr * scalar(lr_scale)), t)
-        if limits.max_grad_norm:
-            k.clip_factor = scalar(clipping.factor(limits, lane.own(totals["grad_norm"])))
-        return t, k, accepted if accepted is None else lane.own(accepted)
-
-    def advance(work: Work) -> None:
-        rule, lane = cohorts[work.cohort].rule, work.lane
-        with lane.entered():
-            t, k, own_accepted = scalars(work.cohort, lane)
-            if work.fields and is_large_on_cpu(work.x):
-                k = lane.paced(k, work.x, len(work.pack.members), arithmetic_of(rule).VECTORIZABLE)
-            _advance(work, rule, limits, t, k, own_accepted)
-            lane.results.append(work.x)
-
-    for work in busy:
-        points = 0 < cohorts[work.cohort].rule.coupled_axes < work.x.ndim
-        if points and not work.rows and not limits.max_tensor_norm:
-            _in_pieces(work, lanes, advance)
-        else:
-            advance(work)
-        if work.rows:
-            totals["skipped_rows"] = totals["skipped_rows"] + work.rows.outside.astype(mx.uint64)
-    if accepted is not None:
-        next_step, numbers = counted(accepted)
-    return works, totals | {"step": next_step}, numbers
+    @classmethod
+    def of(cls, rule: refopt.Rule[Any], clipping: refopt.Clipping) -> Self:
+        """The switches of these settings."""
+        numbers, switches = places(type(rule)), update_of(type(rule)).SWITCHES
+        hidden: list[Any] = [copy.copy(rule), copy.copy(clipping)]
+        for settings in (part.__dict__ for part in hidden):
+            for name in numbers.keys() & settings.keys():
+                is_off = settings[name] is None or (name in switches and not settings[name])
+                settings[name] = None if is_off else Hidden.NUMBER
+        return cls(hidden[0], hidden[1], rule)
 
 
-def _gather(
-    cohort: int,
-    pack: Pack,
-    lane: Lane,
-    xs: dict[str, mx.array],
-    gs: dict[str, Gradient],
-    fields: Fields,
-) -> Work:
-    with lane.entered():
-        x = pack.join([xs[member.path] for member in pack.members])
-        gradients: list[Any] = [gs[member.path] for member in pack.members]
-        if not isinstance(gradients[0], tuple):
-            return Work(cohort, pack, lane, x, pack.join(gradients), fields)
-        indices, values = gradients[0]
-        if not values.size or not x.size:
-            return Work(cohort, pack, lane, x, mx.zeros(0), fields)
-        picked = summed(indices, values, len(x))
-        fields = {name: table[picked.indices] for name, table in fields.items()}
-        return Work(cohort, pack, lane, x[picked.indices], picked.values, fields, picked)
+def coefficients(
+    switches: Switches, vector: mx.array, learning_rate: mx.array, t: mx.array, grad_norm: Any
+) -> dict[str, mx.array]:
+    """The scalars of step t, from a vector of numbers. If t is a vector, some of them are too."""
+    kind, clipping = type(switches.rule), switches.clipping
+    numbers = Numbers(kind, vector)
+    lr = numbers.lr_scale * mx.where(numbers.has_own_rate > 0, numbers.learning_rate, learning_rate)
+    named = update_of(kind).coefficients(switches.rule, numbers, lr, t.astype(mx.float32))
+    if clipping.max_grad_norm:
+        named["clip_factor"] = clip_factor(numbers.max_grad_norm, grad_norm + numbers.clip_eps)
+    elif clipping.max_tensor_norm:
+        named |= {"clip_limit": numbers.max_tensor_norm, "clip_eps": numbers.clip_eps}
+    elif clipping.max_grad_value:
+        named["clip_limit"] = numbers.max_grad_value
+    return {name: v if isinstance(v, mx.array) else mx.array(v) for name, v in named.items()}
 
 
-def _in_pieces(work: Work, lanes: Iterator[Lane], advance: Callable[[Work], None]) -> None:
-    """Share a large table of points among threads. Its many passes are worth a copy at the end."""
-    count = min(work.lane.among, len(work.x), 2 * work.x.size // WORTH_THREADS)
-    if count < 2:
-        advance(work)
-        return
-    x, g, *fields = (slices(a, count, 0) for a in (work.x, work.g, *work.fields.values()))
-    pieces = [
-        replace(work, lane=next(lanes), x=x, g=g, fields=dict(zip(work.fields, own, strict=True)))
-        for x, g, *own in zip(x, g, *fields, strict=True)
-    ]
-    for piece in pieces:
-        advance(piece)
-    with next(lanes).entered():
-        work.x = mx.concatenate([piece.x for piece in pieces])
-    with next(lanes).entered():
-        work.fields = {
-            n: mx.concatenate([piece.fields[n] for piece in pieces]) for n in work.fields
-        }
+def is_finite(grad_norm: mx.array) -> mx.array:
+    """Whether a step that skips bad gradients is taken."""
+    return grad_norm < float("inf")
 
 
-def _total_norm(works: list[Work], ranks: Any) -> mx.array:
-    whole: list[mx.array] = []
-    partial: list[mx.array] = []
-    for work in works:
-        with work.lane.entered():
-            pieces = clipping.shortened((work.rows.counted if work.rows else work.g).flatten())
-        (partial if work.pack.members[0].partial else whole).extend(pieces)
-    if ranks is not None:
-        own = clipping.joint_norm(partial).astype(mx.float32).reshape(1)
-        whole.append(mx.distributed.all_gather(own, group=ranks))
-    return clipping.joint_norm(whole).astype(mx.float32)
-
-
-def _advance(
-    work: Work,
-    rule: refopt.Rule[Any],
-    limits: refopt.Clipping,
-    t: mx.array,
-    k: Any,
+def stepped(
+    switches: Switches,
+    coef: Coefficients,
+    state: Moments,
+    x: mx.array,
+    g: mx.array,
+    tensor_norm: Any,
     accepted: mx.array | None,
-) -> None:
-    g, shape = widened(work.g), work.x.shape if work.rows else work.pack.members[0].shape
-    if limits.max_tensor_norm:
-        size = clipping.norm(work.rows.counted if work.rows else work.g, len(shape))
-        g = g * clipping.factor(limits, size)
-    elif limits.max_grad_norm:
-        g = g * k.clip_factor
-    if limit := limits.max_grad_value:
-        g = mx.clip(g, scalar(-limit), scalar(limit))
-    if work.rows:
-        accepted = scalar(work.rows.usable if accepted is None else accepted & work.rows.usable)
-    # g++ vectorizes a short kernel and not a long one, while a GPU cares for the bytes alone.
-    ranks, cut = work.rows.rank if work.rows else None, is_large_on_cpu(work.x, share=1 / 4)
-    state = Moments(rule, shape, work.fields, t, accepted, ranks, cut)
-    master = state.master(work.x)
-    g = g.astype(master.dtype)
-    new = arithmetic_of(rule).advance(rule, k, master, g, state)
-    work.x = state.rounded(new, master, g, work.x.dtype)
-    work.fields = {name: state.new[name] for name in work.fields}
+) -> tuple[mx.array, Fields]:
+    """The new parameter and its new fields. Where the step is not `accepted`, the old ones."""
+    clipping, g = switches.clipping, widened(g)
+    if clipping.max_grad_norm:
+        g = g * coef.clip_factor
+    elif clipping.max_tensor_norm:
+        g = g * clip_factor(coef.clip_limit, tensor_norm + coef.clip_eps)
+    elif clipping.max_grad_value:
+        g = mx.clip(g, -coef.clip_limit, coef.clip_limit)
+    master, update = state.master(x), update_of(type(switches.rule)).update
+    new = state.rounded(update(switches.rule, coef, master, g.astype(master.dtype), state), x.dtype)
+    if accepted is None:
+        return new, state.new
+
+    def chosen(new: mx.array, old: mx.array) -> mx.array:
+        return mx.where(along_first_axis(accepted, old.shape), new, old)
+
+    return chosen(new, x), {name: chosen(state.new[name], old) for name, old in state.old.items()}
+
+
+def along_first_axis(value: mx.array, shape: Shape) -> mx.array:
+    """A scalar, or one value for each parameter of a batch, for an array of this shape."""
+    return value.reshape(-1, *[1] * (len(shape) - 1)) if value.ndim else value

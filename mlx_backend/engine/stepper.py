@@ -1,124 +1,136 @@
-"""A compiled step for one set of gradients: checked and laid out once, then only called."""
+"""Takes a step for a tree of gradients: finds or makes its route, and has the packs stepped."""
 
-from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import mlx.core as mx
+import mlx.nn
 
-from mlx_backend.engine import rows
-from mlx_backend.engine.checks import check_gradient, evaluates
-from mlx_backend.engine.cpu import Place
-from mlx_backend.engine.step import step
-from mlx_backend.state.fields import dtype_name
-from mlx_backend.state.packing import Member
+from mlx_backend.engine.checks import examine
+from mlx_backend.engine.one_step import OneStep, Rates
+from mlx_backend.engine.routes import Route
+from mlx_backend.engine.trees import Pairs
+from mlx_backend.kernels import device
+from mlx_backend.state.packing import ParameterInfo
 from mlx_backend.state.sharding import Sharding
-from mlx_backend.state.store import COUNTERS, Ledger
-from refopt.trees import naming
+from mlx_backend.state.store import StateStore
+from refopt import trees
+from refopt.trees import Tree, naming
 
-TOTALS = (*COUNTERS, "grad_norm")
-
-
-class OutdatedPlanError(Exception):
-    """The arrays are not of the shapes and dtypes that the plan was made for."""
+MOST_ROUTES = 32
 
 
-class Plan:
-    """The step of the parameters at these paths, which the ledger has admitted."""
+class Known(NamedTuple):
+    """A tree of gradients that has been checked: its paths, shapes and dtypes, and its route."""
 
-    def __init__(
-        self, ledger: Ledger, paths: list[str], place: Place | None, sharding: Sharding
-    ) -> None:
-        members = [ledger.members[path] for path in paths]
-        ranks = sharding.group if sharding.wholes else None
-        position = {path: i for i, path in enumerate(paths)}
-        self.numbers = [i for i, c in enumerate(ledger.cohorts) if c.members[0].path in position]
-        cohorts = [ledger.cohorts[i] for i in self.numbers]
-        self.names = [ledger.names[pack] for cohort in cohorts for pack in cohort.packs]
-        self.ledger, self.paths, self.members, self.place = ledger, paths, members, place
-        self.generation, limits = ledger.generation, ledger.settings.clipping
+    paths: list[str]
+    signature: Any
+    route: Route
 
-        def traced(xs: list[Any], gs: list[Any], *state: Any) -> Any:
-            # This runs again whenever a shape or dtype changes, so a step pays nothing for it.
-            _check(members, xs, gs)
-            x_at, g_at = (dict(zip(paths, leaves, strict=True)) for leaves in (xs, gs))
-            new: list[Any] = [None] * len(paths)
-            with mx.stream(place or mx.default_stream(mx.default_device())):
-                works, totals, counts = step(cohorts, limits, place, ranks, x_at, g_at, *state)
-            scattered = []
-            for number, work in enumerate(works):
-                with work.lane.entered():
-                    for member, x in zip(work.pack.members, work.pack.split(work.x), strict=True):
-                        new[position[member.path]] = x
-                if work.rows:
-                    where = position[work.pack.members[0].path]
-                    scattered.append((number, where, work.rows.indices, work.rows.outside))
-            return new, [work.fields for work in works], totals, counts, scattered
 
-        self.compiled: Callable[..., Any] = mx.compile(traced)
+class Stepper:
+    """Steps the parameters whose state is in a store.
 
-    def run(self, xs: list[Any], gs: list[Any], learning_rate: mx.array) -> list[mx.array]:
-        """The new parameters. The state changes only once nothing more can go wrong."""
-        state = self.ledger.state
-        totals = {name: state[name] for name in TOTALS} | {"learning_rate": learning_rate}
-        counts, packs = state["counts"], state["packs"]
-        old = [packs[name] for name in self.names]
-        try:
-            new, arrays, totals, new_counts, scattered = self.compiled(
-                xs, gs, totals, [counts[i] for i in self.numbers], old
-            )
-        except ValueError:
-            _check(self.members, xs, gs)  # MLX refuses foreign arrays before it traces
-            raise
-        # A graph that both gathers from a table and scatters into it copies the whole table.
-        if scattered and evaluates([(arrays[n], new[i], rest) for n, i, *rest in scattered]):
-            for _, where, _, outside in scattered:
-                if outside.item():
-                    raise IndexError(self._out_of_range(where, xs[where], gs[where][0]))
-        for number, where, indices, _ in scattered:
-            with mx.stream(self.place or mx.default_stream(mx.default_device())):
-                new[where] = rows.with_rows(xs[where], indices, new[where])
-                for name, table in old[number].items():
-                    arrays[number][name] = rows.with_rows(table, indices, arrays[number][name])
-        state.update(totals)
-        packs.update(zip(self.names, arrays, strict=True))
-        for i, count in zip(self.numbers, new_counts, strict=True):
-            counts[i] = count
+    Attributes:
+        place: Where the steps run, or None for MLX's default.
+        kernels: What the latest step ran.
+        patterns_checked: Whether the patterns of groups and manifolds are known to match.
+    """
+
+    def __init__(self, store: StateStore, sharding: Sharding) -> None:
+        self.store, self.sharding = store, sharding
+        self.place: device.Place | None = None
+        self.kernels: str | None = None
+        self.patterns_checked = False
+        self._forget()
+
+    def _forget(self) -> None:
+        self._generation = self.store.generation
+        self._known: dict[tuple[Any, ...], Known] = {}
+        self._shared: dict[Any, Any] = {}
+
+    def __getstate__(self) -> dict[str, Any]:
+        # Compiled functions cannot be copied, so a copy makes its own.
+        return vars(self) | {"_known": {}, "_shared": {}}
+
+    def admit(self, leaves: dict[str, Any], parameters: Tree) -> None:
+        """Give state to these parameters."""
+        with self.sharding.transaction():
+            infos, _ = self._examine(leaves, dict.fromkeys(leaves), parameters)
+            # Any other tree may lack frozen parameters, so its patterns wait for the first step.
+            if isinstance(parameters, mlx.nn.Module):
+                self._check_patterns(parameters)
+            self.store.ensure_state(infos)
+
+    def step(self, gradients: Tree, parameters: Tree, rates: Rates, assign: bool) -> list[mx.array]:
+        """The new parameters in the gradients' order. With `assign`, they also replace the old."""
+        pairs, store, sharding = Pairs(gradients, parameters), self.store, self.sharding
+        known = self._known.get(pairs.structure)
+        is_current = self._generation == store.generation and store.suits_device()
+        if known and is_current and known.signature == pairs.signature():
+            step = self._started(known, pairs, rates)
+        else:
+            with store.transaction(), sharding.transaction():
+                known = self._learn(pairs, gradients, parameters)
+                step = self._started(known, pairs, rates)
+        new = step.finish(pairs if assign and not sharding.shards_state else None)
+        if sharding.shards_state:
+            shares = dict(zip(known.route.paths, new, strict=True))
+            wanted = [(p, x.shape, x.dtype) for p, x in zip(known.paths, pairs.xs, strict=True)]
+            new = sharding.gather(wanted, [shares.get(path) for path in known.paths])
+        step.commit(*[pairs.assigning(new)] * assign)
+        self.kernels = step.kernels
         return new
 
-    def _out_of_range(self, where: int, table: mx.array, indices: Any) -> str:
-        row = next(i for i in indices.flatten().tolist() if not 0 <= i < len(table))
-        return (
-            f"parameter {self.paths[where]!r}: "
-            f"row {row} is out of range for a table of {len(table)} rows"
-        )
+    def _learn(self, pairs: Pairs, gradients: Tree, parameters: Tree) -> Known:
+        """Check everything, give state to new parameters, and make the route."""
+        paths = list(trees.flatten(gradients))
+        leaves = {path: x for path, x in zip(paths, pairs.xs, strict=True) if x is not None}
+        trees.check_gradients_have_parameters(paths, leaves)
+        by_path = dict(zip(paths, pairs.gs, strict=True))
+        infos, pairs.xs[:] = self._examine(leaves, by_path, parameters)
+        self._check_patterns(parameters)
+        self.store.ensure_state(infos)
+        if self._generation != self.store.generation:
+            self._forget()
+        own = [info.path for info in infos]
+        route = Route(self.store, own, [by_path[path] for path in own], self._shared)
+        self._known = dict(list(self._known.items())[1 - MOST_ROUTES :])
+        self._known[pairs.structure] = Known(paths, pairs.signature(), route)
+        return self._known[pairs.structure]
 
+    def _started(self, known: Known, pairs: Pairs, rates: Rates) -> OneStep:
+        sharding, xs, gs = self.sharding, pairs.xs, pairs.gs
+        step = OneStep(self.store, known.route, rates, self.place, pairs)
+        if sharding.shards_state:
+            own = set(known.route.paths)
+            xs, gs = (
+                [
+                    sharding.own_part(p, a)
+                    for p, a in zip(known.paths, all_, strict=True)
+                    if p in own
+                ]
+                for all_ in (xs, gs)
+            )
+        step.start(xs, gs, sharding.group if sharding.wholes else None)
+        return step
 
-class ShardedPlan(Plan):
-    """The step of this rank's share, between cutting the parameters up and gathering them."""
+    def _check_patterns(self, parameters: Tree) -> None:
+        if not self.patterns_checked:
+            paths = [*trees.flatten(parameters), *self.sharding.wrapped.values()]
+            self.store.settings.check_patterns(paths)
+            self.patterns_checked = True
 
-    def __init__(
-        self, ledger: Ledger, paths: list[str], place: Place | None, sharding: Sharding
-    ) -> None:
-        super().__init__(ledger, [p for p in paths if p in ledger.members], place, sharding)
-        self.sharding, self.wholes = sharding, [sharding.wholes[path] for path in paths]
-
-    def run(self, xs: list[Any], gs: list[Any], learning_rate: mx.array) -> list[mx.array]:
-        _check(self.wholes, xs, gs)
-        if any(isinstance(g, tuple) for g in gs):
-            raise OutdatedPlanError
-        paths, own = [whole.path for whole in self.wholes], set(self.paths)
-        own_xs, own_gs = (
-            [self.sharding.own_part(p, a) for p, a in zip(paths, arrays, strict=True) if p in own]
-            for arrays in (xs, gs)
-        )
-        new = dict(zip(self.paths, super().run(own_xs, own_gs, learning_rate), strict=True))
-        wanted = [(path, x.shape, x.dtype) for path, x in zip(paths, xs, strict=True)]
-        return self.sharding.gather(wanted, [new.get(path) for path in paths])
-
-
-def _check(members: list[Member], xs: list[Any], gs: list[Any]) -> None:
-    for member, x, g in zip(members, xs, gs, strict=True):
-        if not isinstance(x, mx.array) or (x.shape, dtype_name(x.dtype)) != member[1:3]:
-            raise OutdatedPlanError
-        with naming(member.path):
-            check_gradient(x, g)
+    def _examine(
+        self, leaves: dict[str, Any], gradients: dict[str, Any], parameters: Tree
+    ) -> tuple[list[ParameterInfo], list[mx.array]]:
+        """Check the parameters that will step. Returns this rank's share, and all values."""
+        sharding, settings = self.sharding, self.store.settings
+        sharding.inspect(parameters)
+        known = self.store.parameters | (sharding.wholes if sharding.shards_state else {})
+        infos, xs = [], []
+        for path, x in leaves.items():
+            with naming(path):
+                info, x = examine(settings, known.get(path), path, x, gradients[path])
+            infos.append(info)
+            xs.append(x)
+        return sharding.own_members(settings, infos), xs

@@ -1,7 +1,9 @@
 """Walks over a tree of gradients. They run on every step, so they build no paths."""
 
-from collections.abc import Iterator
-from typing import Any
+import functools
+import operator
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple
 
 import mlx.core as mx
 
@@ -11,12 +13,21 @@ from refopt.trees import Tree
 BRANCHES = (dict, list, tuple)
 
 
+class GivenRows(NamedTuple):
+    """A RowGradient among the leaves. Its number of rows is no part of a tree's signature."""
+
+    indices: Any
+    values: Any
+
+    shape = dtype = None  # type: ignore[misc]
+
+
 class Pairs:
     """The leaves of a tree of gradients and of its parameters, in order.
 
     Attributes:
         structure: Equal for trees of equal structure.
-        gs: The gradients. A RowGradient comes as (indices, values).
+        gs: The gradients. A RowGradient comes as `GivenRows`.
         xs: The parameters. A missing one comes as None.
     """
 
@@ -30,10 +41,28 @@ class Pairs:
         _visit([(0, gradients)], [parameters], *lists)
         self.structure = tuple(structure)
 
-    def assign(self, new: list[mx.array]) -> None:
-        """Put these in the parameters' places."""
-        for owner, key, x in zip(self._owners, self._keys, new, strict=True):
-            owner[key] = x
+    def signature(self) -> list[Any] | None:
+        """The shapes and dtypes of all leaves, or None if one has none."""
+        leaves = self.xs + self.gs
+        try:
+            return [leaf.shape for leaf in leaves] + [leaf.dtype for leaf in leaves]
+        except AttributeError:
+            return None
+
+    def arrays(self) -> list[mx.array]:
+        """All arrays in the leaves."""
+        if RowGradient not in self.structure:
+            return self.xs + self.gs
+        parts = (g if isinstance(g, tuple) else [g] for g in self.gs)
+        return self.xs + [a for part in parts for a in part if isinstance(a, mx.array)]
+
+    def replace(self, position: int, x: mx.array) -> None:
+        """Put an array in one parameter's place."""
+        self._owners[position][self._keys[position]] = self.xs[position] = x
+
+    def assigning(self, new: list[mx.array]) -> Callable[[], object]:
+        """A call that puts these in the parameters' places, and runs no Python to do it."""
+        return functools.partial(list, map(operator.setitem, self._owners, self._keys, new))
 
 
 # No closure: a recursive one is a cycle, which would keep the old arrays alive until Python's
@@ -62,11 +91,11 @@ def _visit(
                 _visit(items, branch, structure, gs, xs, owners, keys)
                 structure.append(...)
                 continue
-            structure.append(type(g))
+            structure.append(RowGradient if isinstance(g, RowGradient) else type(g))
             if g is None:
                 raise TypeError(f"the gradient for {key!r} is None: leave it out of the tree")
             if isinstance(g, RowGradient):
-                g = g.indices, g.values
+                g = GivenRows(g.indices, g.values)
         gs.append(g)
         xs.append(x)
         owners.append(owner)

@@ -1,51 +1,64 @@
 """What the backend needs of a rule: its scalars for one step, and the step itself."""
 
+from collections.abc import Callable
 from types import SimpleNamespace
-from typing import Any, ClassVar
+from typing import Any, ClassVar, TypeVar
 
 import mlx.core as mx
 
 import refopt
-from mlx_backend.kernels.scalars import Scalar, scalar
-from mlx_backend.state.fields import Moments
+from mlx_backend.state.moments import Moments
+from mlx_backend.state.numbers import Numbers
 
 Coefficients = SimpleNamespace
+Scalars = dict[str, mx.array | float]
 
 
-class Arithmetic:
+class Update:
     """A rule's arithmetic, written once for every packing, dtype and device.
 
-    `rule` is always the reference's frozen configuration, an instance of `SPEC`.
-    `VECTORIZABLE` says that g++ can vectorize the step: it has one moment, and no square root.
-    On a CPU, its large kernels then get their coefficients by way of float64.
+    `rule` has the rule's switches. In place of each number it has only whether there is one, so
+    that no value can end up in a kernel's source. The values are in `numbers`, as arrays.
+
+    Attributes:
+        SWITCHES: The numbers that leave work out while they are set to 0. In `rule` they are then
+            false. A schedule or an array does not, so the arithmetic must be right for 0 too.
+        FIXED: The numbers that no step reads, and that therefore cannot follow a schedule.
     """
 
-    SPEC: ClassVar[type[refopt.Rule[Any]]]
-    VECTORIZABLE: ClassVar[bool] = False
-    BY_SPEC: ClassVar[dict[type, type["Arithmetic"]]] = {}
-
-    def __init_subclass__(cls, **kwargs: Any) -> None:
-        super().__init_subclass__(**kwargs)
-        if "SPEC" in vars(cls):
-            cls.BY_SPEC[cls.SPEC] = cls
+    SWITCHES: ClassVar[tuple[str, ...]] = ()
+    FIXED: ClassVar[tuple[str, ...]] = ()
 
     @staticmethod
-    def coefficients(rule: Any, lr: mx.array, t: mx.array) -> dict[str, Scalar]:
-        """Everything that is the same for all elements in step t, by name. One is "rate"."""
+    def coefficients(rule: Any, numbers: Numbers, lr: mx.array, t: mx.array) -> Scalars:
+        """Everything that is the same for all elements of a parameter in its step t, by name."""
         raise NotImplementedError
 
     @staticmethod
-    def advance(rule: Any, k: Coefficients, x: mx.array, g: mx.array, state: Moments) -> mx.array:
-        """The new parameter. `k` has the coefficients, and new moments go to `state.put`."""
+    def update(rule: Any, coef: Coefficients, x: mx.array, g: mx.array, state: Moments) -> mx.array:
+        """The new parameter. New moments go to `state.put`."""
         raise NotImplementedError
 
 
-def arithmetic_of(rule: refopt.Rule[Any]) -> type[Arithmetic]:
+U = TypeVar("U", bound=type[Update])
+
+_UPDATES: dict[type, type[Update]] = {}
+
+
+def implements(*rules: type[refopt.Rule[Any]]) -> Callable[[U], U]:
+    """Declare an `Update` to be the backend's counterpart of these rules of the reference."""
+
+    def register(update: U) -> U:
+        if taken := [rule.__name__ for rule in rules if rule in _UPDATES]:
+            raise ValueError(f"the backend implements {taken[0]} already")
+        _UPDATES.update(dict.fromkeys(rules, update))
+        return update
+
+    return register
+
+
+def update_of(rule: type[refopt.Rule[Any]]) -> type[Update]:
     """The backend's counterpart of a rule of the reference."""
-    return Arithmetic.BY_SPEC[type(rule)]
-
-
-def coefficients_of(rule: refopt.Rule[Any], lr: mx.array, step: mx.array) -> Coefficients:
-    """The rule's coefficients for the step with this number, as inputs for its kernel."""
-    named = arithmetic_of(rule).coefficients(rule, lr, scalar(step.astype(mx.float32)))
-    return Coefficients(**{name: scalar(value) for name, value in named.items()})
+    if rule not in _UPDATES:
+        raise TypeError(f"the backend does not implement {rule.__name__}")
+    return _UPDATES[rule]

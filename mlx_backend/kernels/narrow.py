@@ -7,22 +7,20 @@ import math
 
 import mlx.core as mx
 
-from mlx_backend.kernels.scalars import literal, scalar
-from mlx_backend.kernels.workarounds import apart
 from refopt.arrays import Shape
 from refopt.narrow import BLOCK, FLOAT16_TINY, FLOAT16_UNIT, LEVEL_SHIFT, TOP_LEVEL, stream_of
 
-ONE_STEP = 1.25 * 2**-24  # this share of any float32 is 0.6 to 1.3 of its last place
+QUIET_NAN = 0x7FC00000
 
 
-def _shifted(a: mx.array, bits: int) -> mx.array:
-    return a >> literal(bits, a.dtype)
+def _unsigned(value: int) -> mx.array:
+    return mx.array(value, mx.uint32)
 
 
 def _mix(h: mx.array) -> mx.array:
-    h = (h ^ _shifted(h, 16)) * literal(0x85EBCA6B, h.dtype)
-    h = (h ^ _shifted(h, 13)) * literal(0xC2B2AE35, h.dtype)
-    return h ^ _shifted(h, 16)
+    h = (h ^ (h >> 16)) * _unsigned(0x85EBCA6B)
+    h = (h ^ (h >> 13)) * _unsigned(0xC2B2AE35)
+    return h ^ (h >> 16)
 
 
 def indices(shape: Shape) -> mx.array:
@@ -32,96 +30,83 @@ def indices(shape: Shape) -> mx.array:
 
 def random_bits(index: mx.array, step: mx.array, name: str) -> mx.array:
     """32 bits per element: a hash of its index, the step and the field's name."""
-    stream = scalar(mx.array(stream_of(name), mx.uint32))
-    key = scalar(_mix(step.astype(mx.uint32) ^ stream))
-    return apart(_mix(index + key))  # the hash is as deep as a kernel can be
+    return _mix(index + _mix(step.astype(mx.uint32) ^ _unsigned(stream_of(name))))
+
+
+def _bits_to_round(x: mx.array) -> mx.array:
+    """A carry out of a NaN whose fraction is all ones would turn it into zero."""
+    return mx.where(x == x, x.view(mx.uint32), _unsigned(QUIET_NAN))
 
 
 def round_stochastically(x: mx.array, dtype: mx.Dtype, random: mx.array) -> mx.array:
     """One of the two bfloat16 or float16 neighbours of x, so that the mean is x."""
     x = x.astype(mx.float32)
     if dtype == mx.bfloat16:
-        bits = _shifted(x.view(mx.uint32) + _shifted(random, 16), 16).astype(mx.uint16)
-        # A carry out of a NaN whose fraction is all ones would turn it into zero.
-        return mx.where(x == x, bits, literal(0x7FC0, bits.dtype)).view(mx.bfloat16)
-    tiny = scalar(FLOAT16_TINY)
-    lift = (mx.abs(x) < tiny) * tiny * mx.sign(x)
-    bits = (x + lift).view(mx.uint32) + _shifted(random, 19)
-    rounded = (bits & literal(0xFFFFE000, bits.dtype)).view(mx.float32)
-    return mx.where(x == x, rounded - lift, x).astype(dtype)
+        return ((_bits_to_round(x) + (random >> 16)) >> 16).astype(mx.uint16).view(mx.bfloat16)
+    lift = mx.where(mx.abs(x) < FLOAT16_TINY, FLOAT16_TINY * mx.sign(x), 0)
+    rounded = (_bits_to_round(x + lift) + (random >> 19)) >> 13 << 13
+    return (rounded.view(mx.float32) - lift).astype(dtype)
 
 
 def split(master: mx.array, dtype: mx.Dtype) -> tuple[mx.array, mx.array]:
     """A float32 as the nearest 16-bit float and an int16 from which `join` restores the rest."""
     if dtype == mx.bfloat16:
-        unit = _successor(master) - master
-        residual = (master / unit).astype(mx.int32).astype(mx.int16)
-        # This is master − residual · unit, or master if that is infinite. Each negation gives
-        # the kernel a short way back to its operand: see `in_one_kernel`.
-        rest = residual.astype(mx.float32)
-        change = rest * -unit
-        return (mx.where(change == change, change, rest) - -master).astype(dtype), residual
+        bits = _bits_to_round(mx.stop_gradient(master))
+        nearest = ((bits + 0x8000) >> 16 << 16).view(mx.float32)
+        return _with_gradient_of(master, nearest).astype(dtype), bits.astype(mx.int16)
     x = master.astype(dtype)
-    units = mx.round((master - x) / (_float16_size(x) * literal(FLOAT16_UNIT)))
-    units = mx.minimum(units, literal(32767))
-    return x, mx.where(units == units, units, literal(0)).astype(mx.int16)
+    wide = x.astype(mx.float32)
+    units = mx.minimum(mx.round((master - wide) / _float16_unit(wide)), 32767)
+    return x, mx.where(units == units, units, 0).astype(mx.int16)
 
 
-def join(x: mx.array, residual: mx.array, stages: list[mx.array] | None = None) -> mx.array:
-    """The float32 that `split` took apart, or one that rounds to x if x was edited since.
-
-    `stages` gets what `in_one_kernel` needs to know of the way there.
-    """
-    wide, rest = x.astype(mx.float32), residual.astype(mx.float32)
+def join(x: mx.array, residual: mx.array) -> mx.array:
+    """The float32 that `split` took apart, or one that rounds to x if x was edited since."""
+    wide = x.astype(mx.float32)
     if x.dtype == mx.float16:
-        master = wide + _float16_size(x) * (rest * literal(FLOAT16_UNIT))
-        return mx.where(master.astype(x.dtype) == x, master, wide)
-    # Just below a power of two, the last place is half as large as at it.
-    rough = wide + wide * (rest * literal(ONE_STEP))
-    if stages is not None:
-        stages.append(rough)
-    return wide - rest * (rough - _successor(rough))  # an addition would turn −0 into +0
+        master = wide + residual.astype(mx.float32) * _float16_unit(wide)
+        return mx.where(master.astype(x.dtype).astype(mx.float32) == wide, master, wide)
+    high, low = mx.stop_gradient(wide), mx.stop_gradient(residual).astype(mx.int32)
+    master = (high.view(mx.uint32) + low.view(mx.uint32)).view(mx.float32)
+    # The bits just below a zero's and just above an infinity's are those of NaNs.
+    return mx.where(master == master, _with_gradient_of(wide, master), wide)
 
 
-def _successor(x: mx.array) -> mx.array:
-    """The next float32 outward. Reading the bits of x would take a view, and so end the kernel.
-
-    Where the product underflows, below 1e-37 or on a GPU 1e-30, the residual is lost.
-    """
-    return x + x * literal(ONE_STEP)
+def _with_gradient_of(source: mx.array, value: mx.array) -> mx.array:
+    """`value`, which was made from the bits of `source`. Bits have no gradient of their own."""
+    zero = mx.stop_gradient(source) - source
+    return mx.where(zero == 0, value - zero, value)
 
 
-def _float16_size(x: mx.array) -> mx.array:
-    return mx.maximum(mx.abs(x.astype(mx.float32)), literal(FLOAT16_TINY))
+def _float16_unit(wide: mx.array) -> mx.array:
+    return mx.maximum(mx.abs(wide), FLOAT16_TINY) * FLOAT16_UNIT
 
 
 def encode_blocks(
     moment: mx.array, shape: Shape, signed: bool, random: mx.array
 ) -> tuple[mx.array, mx.array]:
     """The codes and tops of `refopt.narrow.Blocks`."""
-    bits = moment.astype(mx.float32).view(mx.uint32)
-    level = _shifted((bits & literal(0x7FFFFFFF, bits.dtype)) + _shifted(random, 12), LEVEL_SHIFT)
-    levels = _as_blocks(mx.minimum(level, literal(TOP_LEVEL, level.dtype)).astype(mx.int16), shape)
-    top, zero = levels.max(axis=-1, keepdims=True), literal(0, levels.dtype)
+    moment = moment.astype(mx.float32)
+    level = ((moment.view(mx.uint32) & 0x7FFFFFFF) + (random >> 12)) >> LEVEL_SHIFT
+    levels = _as_blocks(mx.minimum(level.astype(mx.int32), TOP_LEVEL), shape)
+    top = levels.max(axis=-1, keepdims=True)
     highest, lowest = (127, 0) if signed else (255, 1)
-    codes = mx.maximum(levels - top + literal(highest, top.dtype), literal(lowest, top.dtype))
-    if signed:
-        # By arithmetic, since a CPU would mispredict a branch on the sign.
-        sign = _shifted(_as_blocks(bits.view(mx.int32), shape), 31).astype(mx.int16)
-        codes = (codes ^ sign) - sign
-    codes = mx.where(levels == zero, zero, codes).astype(mx.int8 if signed else mx.uint8)
-    return _from_blocks(codes, shape), top.squeeze(-1)
+    codes = mx.where(levels == 0, 0, mx.maximum(levels + (highest - top), lowest))
+    codes = _from_blocks(codes, shape)
+    codes = (
+        mx.where(moment < 0, -codes, codes).astype(mx.int8) if signed else codes.astype(mx.uint8)
+    )
+    return codes, top.squeeze(-1).astype(mx.int16)
 
 
 def decode_blocks(codes: mx.array, top: mx.array, shape: Shape) -> mx.array:
     """The float32 values."""
     signed, blocks = codes.dtype == mx.int8, _as_blocks(codes, shape).astype(mx.int32)
-    level = mx.abs(blocks) + top[..., None] - literal(127 if signed else 255, blocks.dtype)
-    bits = mx.where(
-        blocks == literal(0, blocks.dtype), blocks, level << literal(LEVEL_SHIFT, blocks.dtype)
-    )
+    below_one = top[..., None].astype(mx.int32) - (127 if signed else 255)
+    level = (mx.abs(blocks) if signed else blocks) + below_one
+    bits = mx.where(blocks == 0, 0, level) << LEVEL_SHIFT
     if signed:
-        bits = bits | (blocks & literal(-(2**31), blocks.dtype))
+        bits = bits | (blocks & -(2**31))
     return _from_blocks(bits, shape).view(mx.float32)
 
 

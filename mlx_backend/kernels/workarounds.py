@@ -1,21 +1,35 @@
-"""Says where the kernels of an elementwise computation end.
+"""Everything that is written as it is because of how MLX 0.32.5 behaves.
 
-`mx.compile` builds a kernel by walking back from a result, eleven operations deep. It takes in an
-operation once it has taken all that use it, and an intermediate result comes out of the same
-kernel only if the walk passes it.
+`tests/mlx_backend/kernels/test_workarounds.py` fails once MLX no longer needs one of them.
 """
 
-import functools
+import itertools
 from collections.abc import Sequence
+from typing import Any
 
 import mlx.core as mx
 
-from mlx_backend.kernels.scalars import literal
 
+def fusion_barrier(a: mx.array) -> mx.array:
+    """The same array, computed once and not again inside each kernel that reads it.
 
-def apart(a: mx.array) -> mx.array:
-    """The same array, computed in a kernel of its own. Nothing fuses across a view."""
+    `mx.compile` fuses the operations behind a small array into the kernel that broadcasts it,
+    which then redoes them for every element. It fuses nothing across a view.
+    """
     return a.reshape(1, *a.shape).reshape(a.shape)
+
+
+def kernel_input(value: mx.array | float) -> mx.array:
+    """A number that `mx.compile` does not print into a kernel, so another needs no new kernel."""
+    return fusion_barrier(value if isinstance(value, mx.array) else mx.array(float(value)))
+
+
+def unmerged_zero() -> mx.array:
+    """A zero that keeps what is computed from it apart from any equal computation.
+
+    `mx.compile` merges equal operations, and crashes if they are decompositions.
+    """
+    return mx.array([0.0]).reshape(())
 
 
 def slices(a: mx.array, count: int, axis: int) -> list[mx.array]:
@@ -24,18 +38,37 @@ def slices(a: mx.array, count: int, axis: int) -> list[mx.array]:
     return [a[*before, length * i // count : length * (i + 1) // count] for i in range(count)]
 
 
-def in_one_kernel(result: mx.array, stages: Sequence[mx.array]) -> mx.array:
-    """The result, with a short way back to each stage on a branch that is never taken.
+def cut(array: mx.array, lengths: Sequence[int]) -> list[mx.array]:
+    """Views of these lengths. MLX splits into ten as one graph node, but into more as one each."""
+    if len(lengths) == 1:
+        return [array]
+    each = -(-len(lengths) // 10)
+    each = 1 if each == 1 else max(each, 10)
+    parts = [lengths[i : i + each] for i in range(0, len(lengths), each)]
+    pieces = mx.split(array, list(itertools.accumulate(map(sum, parts[:-1]))))
+    return [view for piece, part in zip(pieces, parts, strict=True) for view in cut(piece, part)]
 
-    The stages have its shape, and come in the order in which they were computed.
+
+def try_eval(arrays: Any) -> bool:
+    """Evaluate the arrays and say so, unless they are being traced and have no values."""
+    try:
+        mx.eval(arrays)
+    except ValueError as error:
+        if "function transformations" not in str(error):
+            raise
+        return False
+    return True
+
+
+def try_async_eval(arrays: list[mx.array]) -> bool:
+    """Start to evaluate the arrays and say so, unless a transformation is following them.
+
+    MLX has no call that says whether it is tracing, and `mx.eval` succeeds under `mx.grad`.
     """
-    if not stages:
-        return result
-    half = len(stages) // 2
-    branch = _chain(stages[half:]) + _chain(stages[:half]) if half else _chain(stages)
-    return mx.where(literal(True, mx.bool_), result, branch.astype(result.dtype))
-
-
-def _chain(stages: Sequence[mx.array]) -> mx.array:
-    """c + (b + −a). The walk has not met a's user while it is under b or c, so a waits for it."""
-    return functools.reduce(lambda earlier, stage: stage + earlier, stages[1:], -stages[0])
+    try:
+        mx.async_eval(mx.depends(mx.array(0), arrays))
+    except ValueError as error:
+        if "transformation" not in str(error):
+            raise
+        return False
+    return True

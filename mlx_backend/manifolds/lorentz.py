@@ -5,9 +5,10 @@ import math
 import mlx.core as mx
 
 import refopt
-from mlx_backend.kernels.scalars import scalar
+from mlx_backend.kernels.norms import root
+from mlx_backend.kernels.workarounds import kernel_input
 from mlx_backend.manifolds.manifold import Manifold
-from mlx_backend.manifolds.vectors import dot, norm, per_point, ratio, root
+from mlx_backend.manifolds.vectors import dot, norm, per_point, ratio
 from refopt.arrays import Shape
 
 
@@ -18,22 +19,22 @@ class Lorentz(Manifold):
 
     @property
     def _k(self) -> mx.array:
-        return scalar(mx.array(self.spec.k))
+        return kernel_input(self.spec.k)
 
     def _time(self, s: mx.array) -> mx.array:
         return mx.sqrt(self._k + dot(s, s))
 
     def _shrink(self, length: mx.array) -> mx.array:
         """What takes a spatial part of this length to within `max_radius`."""
-        limit = scalar(math.sqrt(self.spec.k) * math.sinh(self.spec.max_radius))
+        limit = kernel_input(math.sqrt(self.spec.k) * math.sinh(self.spec.max_radius))
         return limit / mx.maximum(length, limit)
 
     def _point(self, s: mx.array) -> mx.array:
-        s = s * self._shrink(norm(s))
-        return mx.concatenate([self._time(s), s], axis=-1)
+        s = s * per_point(self._shrink(norm(s)))
+        return _with_first(self._time(s), s)
 
     def _tangent(self, s: mx.array, u: mx.array) -> mx.array:
-        return mx.concatenate([dot(s, u) / self._time(s), u], axis=-1)
+        return _with_first(dot(s, u) / self._time(s), u)
 
     def _inner(self, s: mx.array, u: mx.array, v: mx.array) -> mx.array:
         square, su, sv = dot(s, s), dot(s, u), dot(s, v)
@@ -43,7 +44,7 @@ class Lorentz(Manifold):
 
     def _chord(self, s: mx.array, t: mx.array) -> mx.array:
         """⟨y − x, y − x⟩. Directions have no gradient at the origin, so near it they are unused."""
-        k, root_k = self._k, scalar(math.sqrt(self.spec.k))
+        k, root_k = self._k, kernel_input(math.sqrt(self.spec.k))
         x0, y0, a, b = self._time(s), self._time(t), norm(s), norm(t)
         in_ball = t / (root_k + y0) - s / (root_k + x0)
         near = dot(in_ball, in_ball) * (root_k + x0) * (root_k + y0)
@@ -57,44 +58,44 @@ class Lorentz(Manifold):
         return t - s - self._chord(s, t) / (2 * self._k) * s
 
     def project(self, x: mx.array) -> mx.array:
-        return self._point(x[..., 1:])
+        return self._point(_space(x))
 
     def project_tangent(self, x: mx.array, u: mx.array) -> mx.array:
-        return self._projected(x[..., 1:], -u[..., :1], u[..., 1:])
+        return self._projected(_space(x), -_first(u), _space(u))
 
     def riemannian_gradient(self, x: mx.array, g: mx.array) -> mx.array:
-        return self._projected(x[..., 1:], g[..., :1], g[..., 1:])
+        return self._projected(_space(x), _first(g), _space(g))
 
     def _projected(self, s: mx.array, first: mx.array, u: mx.array) -> mx.array:
         return self._tangent(s, u + (dot(s, u) + self._time(s) * first) / self._k * s)
 
     def inner(self, x: mx.array, u: mx.array, v: mx.array) -> mx.array:
-        return self._inner(x[..., 1:], u[..., 1:], v[..., 1:])
+        return self._inner(_space(x), _space(u), _space(v))
 
     def retract(self, x: mx.array, u: mx.array) -> mx.array:
         return self.exp(x, u)
 
     def transport(self, x: mx.array, y: mx.array, v: mx.array) -> mx.array:
-        s, t, v = x[..., 1:], y[..., 1:], v[..., 1:]
+        s, t, v = _space(x), _space(y), _space(v)
         share = self._inner(s, self._toward(s, t), v) / (2 * self._k + self._chord(s, t) / 2)
         return self._tangent(t, v + share * (s + t))
 
     def _geodesic(self, length: mx.array) -> tuple[mx.array, mx.array]:
         """exp(x, u) is the first times x plus the second times u, if u has this length."""
-        length = length * scalar(1 / math.sqrt(self.spec.k))
-        angle = mx.minimum(length, scalar(2 * self.spec.max_radius))
+        length = length * kernel_input(1 / math.sqrt(self.spec.k))
+        angle = mx.minimum(length, kernel_input(2 * self.spec.max_radius))
         sinh = mx.sinh(angle)
         return mx.sqrt(1 + sinh * sinh), ratio(sinh, length, 1)
 
     def exp(self, x: mx.array, u: mx.array) -> mx.array:
-        s, u = x[..., 1:], u[..., 1:]
+        s, u = _space(x), _space(u)
         of_s, of_u = self._geodesic(root(self._inner(s, u, u)))
         return self._point(of_s * s + of_u * u)
 
     def gradient_and_square(self, x: mx.array, g: mx.array) -> tuple[mx.array, mx.array]:
         """The first coordinate of this gradient is wrong. No map reads it."""
         radius, along, across, _ = _split(x, g)
-        radial = along * self._time_of(x) + radius * g[..., :1]
+        radial = along * self._time_of(x) + radius * _first(g)
         return g + per_point(self._share(x, g)) * x, across + radial * radial / self._k
 
     def _time_of(self, x: mx.array) -> mx.array:
@@ -102,7 +103,7 @@ class Lorentz(Manifold):
 
     def _share(self, x: mx.array, g: mx.array) -> mx.array:
         """The multiple of x that the Riemannian gradient adds to g."""
-        return (_spatial_dot(x, g) + self._time_of(x) * g[..., :1]) / self._k
+        return (_spatial_dot(x, g) + self._time_of(x) * _first(g)) / self._k
 
     def follow(self, x: mx.array, g: mx.array, scale: mx.array) -> mx.array:
         radius, along, across, rest = _split(x, g)
@@ -133,14 +134,12 @@ class Lorentz(Manifold):
         w = per_point(of_x) * x + per_point(1 + share * b) * rest
         # What noise is left must not take the point off the manifold, so it is measured once more.
         length = mx.sqrt(_spatial_dot(t, t))
-        shrink, first = self._shrink(length), mx.array([True] + [False] * (x.shape[-1] - 1))
-        y = mx.where(
-            first, per_point(mx.sqrt(k + mx.square(shrink * length))), per_point(shrink) * t
-        )
-        return y, mx.where(first, per_point(v0), w)
+        shrink = self._shrink(length)
+        y = _with_first(mx.sqrt(k + mx.square(shrink * length)), per_point(shrink) * t)
+        return y, _with_first(v0, w)
 
     def log(self, x: mx.array, y: mx.array) -> mx.array:
-        s, t = x[..., 1:], y[..., 1:]
+        s, t = _space(x), _space(y)
         angle = self._angle(s, t)
         return self._tangent(s, self._toward(s, t) * ratio(angle, mx.sinh(angle), 1))
 
@@ -148,7 +147,9 @@ class Lorentz(Manifold):
         return 2 * mx.arcsinh(root(self._chord(s, t) / (4 * self._k)))
 
     def distance(self, x: mx.array, y: mx.array) -> mx.array:
-        return scalar(math.sqrt(self.spec.k)) * self._angle(x[..., 1:], y[..., 1:]).squeeze(-1)
+        return kernel_input(math.sqrt(self.spec.k)) * self._angle(x[..., 1:], y[..., 1:]).squeeze(
+            -1
+        )
 
     def contains(self, x: mx.array) -> mx.array:
         slack = self.spec.SLACK
@@ -161,11 +162,29 @@ class Lorentz(Manifold):
 
     def stabilize(self, x: mx.array, v: mx.array) -> tuple[mx.array, mx.array]:
         x = self.project(x)
-        return x, self._tangent(x[..., 1:], v[..., 1:])
+        return x, self._tangent(_space(x), _space(v))
+
+
+def _is_first(a: mx.array) -> mx.array:
+    """A generated kernel works on whole rows, so coordinates are selected and not sliced off."""
+    return mx.arange(a.shape[-1]) == 0
+
+
+def _space(a: mx.array) -> mx.array:
+    """The spatial coordinates, after a zero in place of the first."""
+    return mx.where(_is_first(a), 0, a)
+
+
+def _first(a: mx.array) -> mx.array:
+    return mx.where(_is_first(a), a, 0).sum(-1, keepdims=True)
+
+
+def _with_first(first: mx.array, a: mx.array) -> mx.array:
+    return mx.where(_is_first(a), per_point(first), a)
 
 
 def _spatial_dot(a: mx.array, b: mx.array) -> mx.array:
-    return (a * b)[..., 1:].sum(-1, keepdims=True)
+    return _space(a * b).sum(-1, keepdims=True)
 
 
 def _split(x: mx.array, u: mx.array) -> tuple[mx.array, mx.array, mx.array, mx.array]:

@@ -19,12 +19,7 @@ class Manifold:
     """
 
     SPEC: ClassVar[type[refopt.Manifold]]
-    BY_SPEC: ClassVar[dict[type, type["Manifold"]]] = {}
     spec: Any
-
-    def __init_subclass__(cls, **kwargs: Any) -> None:
-        super().__init_subclass__(**kwargs)
-        cls.BY_SPEC.setdefault(cls.SPEC, cls)
 
     def __init__(self, *args: Any, **settings: Any) -> None:
         self.spec = self.SPEC(*args, **settings)
@@ -103,7 +98,8 @@ class Manifold:
 
 def counterpart(spec: refopt.Manifold) -> Manifold:
     """The backend's manifold with the settings of this one."""
-    return Manifold.BY_SPEC[type(spec)](**spec.settings())
+    kind = next(kind for kind in Manifold.__subclasses__() if kind.SPEC is type(spec))
+    return kind(**spec.settings())
 
 
 def spec_of(value: Any) -> Any:

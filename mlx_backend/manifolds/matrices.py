@@ -3,7 +3,9 @@
 import mlx.core as mx
 import numpy as np
 
-from mlx_backend.manifolds.vectors import root
+from mlx_backend.kernels import device
+from mlx_backend.kernels.norms import root
+from mlx_backend.kernels.workarounds import kernel_input
 
 
 def transposed(a: mx.array) -> mx.array:
@@ -26,6 +28,19 @@ def identity_like(a: mx.array) -> mx.array:
     return mx.array(np.eye(a.shape[-1]), a.dtype)  # a constant; `mx.eye` is five kernels
 
 
+def product(a: mx.array, b: mx.array) -> mx.array:
+    """A @ B to float32's accuracy, even on a GPU that multiplies only 11 bits of each number."""
+    if device.current().is_cpu or a.dtype != mx.float32 or b.dtype != mx.float32:
+        return a @ b
+    a_high, b_high = _leading_bits(a), _leading_bits(b)
+    return a_high @ b_high + (a_high @ (b - b_high) + (a - a_high) @ b)
+
+
+def _leading_bits(a: mx.array) -> mx.array:
+    """The nearest number with 11 significant bits."""
+    return ((mx.stop_gradient(a).view(mx.uint32) + 0x1000) >> 13 << 13).view(mx.float32)
+
+
 def expm(a: mx.array) -> mx.array:
     """exp(A), for norms up to about 250: a Taylor series of A / 2⁸, squared eight times.
 
@@ -34,7 +49,7 @@ def expm(a: mx.array) -> mx.array:
     small = a / 256
     rest = mx.zeros_like(a)
     for order in range(10, 0, -1):
-        rest = mx.addmm(small, small, rest, alpha=1 / order, beta=1 / order)
+        rest = (small + product(small, rest)) * kernel_input(1 / order)
     for _ in range(8):
-        rest = mx.addmm(rest, rest, rest, beta=2)
+        rest = 2 * rest + product(rest, rest)
     return rest + identity_like(a)

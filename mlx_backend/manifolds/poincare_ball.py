@@ -5,9 +5,10 @@ import math
 import mlx.core as mx
 
 import refopt
-from mlx_backend.kernels.scalars import scalar
+from mlx_backend.kernels.norms import root
+from mlx_backend.kernels.workarounds import kernel_input
 from mlx_backend.manifolds.manifold import Manifold
-from mlx_backend.manifolds.vectors import dot, fused_dot, norm, per_point, ratio, root
+from mlx_backend.manifolds.vectors import dot, norm, per_point, ratio
 from refopt.arrays import Shape
 
 
@@ -18,7 +19,7 @@ class PoincareBall(Manifold):
 
     @property
     def _c(self) -> mx.array:
-        return scalar(mx.array(self.spec.c))
+        return kernel_input(self.spec.c)
 
     def _dot(self, a: mx.array, b: mx.array) -> mx.array:
         """c⟨a, b⟩: the product in the ball of radius 1."""
@@ -30,8 +31,10 @@ class PoincareBall(Manifold):
     def _shrink(self, square: mx.array) -> mx.array:
         """What takes a point with this c‖x‖² to within the margin."""
         radius = 1 - self.spec.margin
-        limit = scalar(radius * radius)
-        return mx.where(square > limit, scalar(radius) * mx.rsqrt(mx.maximum(square, limit)), 1)
+        limit = kernel_input(radius * radius)
+        return mx.where(
+            square > limit, kernel_input(radius) * mx.rsqrt(mx.maximum(square, limit)), 1
+        )
 
     def project(self, x: mx.array) -> mx.array:
         return x * per_point(self._shrink(self._dot(x, x)))
@@ -46,8 +49,8 @@ class PoincareBall(Manifold):
         return dot(u, v) * mx.square(2 / self._gap(x))
 
     def gradient_and_square(self, x: mx.array, g: mx.array) -> tuple[mx.array, mx.array]:
-        weight = mx.square(_gap_of(self._c * fused_dot(x, x)) / 2)
-        return g * per_point(weight), fused_dot(g, g) * weight
+        weight = mx.square(_gap_of(self._c * dot(x, x)) / 2)
+        return g * per_point(weight), dot(g, g) * weight
 
     def transport(self, x: mx.array, y: mx.array, v: mx.array) -> mx.array:
         e = y - x
@@ -59,7 +62,7 @@ class PoincareBall(Manifold):
 
     def move(self, x: mx.array, v: mx.array, scale: mx.array) -> tuple[mx.array, mx.array]:
         """All of it happens in the plane of x and v, so three products per point are enough."""
-        xx, xv, vv = (self._c * fused_dot(*pair) for pair in ((x, x), (x, v), (v, v)))
+        xx, xv, vv = (self._c * dot(*pair) for pair in ((x, x), (x, v), (v, v)))
         yy = xx + scale * (2 * xv + scale * vv)
         shrink = self._shrink(yy)
         b = shrink * scale
@@ -83,7 +86,7 @@ class PoincareBall(Manifold):
 
     def distance(self, x: mx.array, y: mx.array) -> mx.array:
         z = self._dot(x - y, x - y) / (self._gap(x) * self._gap(y))
-        return (scalar(2 / math.sqrt(self.spec.c)) * mx.arcsinh(root(z))).squeeze(-1)
+        return (kernel_input(2 / math.sqrt(self.spec.c)) * mx.arcsinh(root(z))).squeeze(-1)
 
     def contains(self, x: mx.array) -> mx.array:
         return self._dot(x, x).squeeze(-1) < 1

@@ -5,7 +5,7 @@ from collections.abc import Callable
 import mlx.core as mx
 
 import refopt
-from mlx_backend.kernels.scalars import scalar
+from mlx_backend.kernels.workarounds import kernel_input, unmerged_zero
 from mlx_backend.manifolds.manifold import Manifold
 from mlx_backend.manifolds.matrices import frobenius, sym, transposed
 from refopt.arrays import Shape
@@ -20,9 +20,9 @@ class SPD(Manifold):
 
     def project(self, x: mx.array) -> mx.array:
         def bounded(values: mx.array) -> mx.array:
-            values = mx.minimum(mx.abs(values), scalar(self.spec.max_eigenvalue))
-            floor = values.max(-1, keepdims=True) / scalar(self.spec.max_condition)
-            return mx.maximum(values, mx.maximum(floor, scalar(self.spec.min_eigenvalue)))
+            values = mx.minimum(mx.abs(values), kernel_input(self.spec.max_eigenvalue))
+            floor = values.max(-1, keepdims=True) / kernel_input(self.spec.max_condition)
+            return mx.maximum(values, mx.maximum(floor, kernel_input(self.spec.min_eigenvalue)))
 
         return _on_eigenvalues(bounded, x)
 
@@ -68,8 +68,7 @@ def _product(a: mx.array, b: mx.array, c: mx.array) -> mx.array:
 def _eigh(a: mx.array) -> tuple[mx.array, mx.array]:
     # LAPACK's failure on a NaN would end the process, even in a step that is to be skipped.
     finite = mx.isfinite(a).all((-2, -1), keepdims=True)
-    # The fresh scalar keeps `mx.compile` from merging equal decompositions, on which it fails.
-    values, vectors = mx.linalg.eigh(mx.where(finite, sym(a), scalar(0)), stream=mx.cpu)
+    values, vectors = mx.linalg.eigh(mx.where(finite, sym(a), unmerged_zero()), stream=mx.cpu)
     return mx.where(finite.squeeze(-1), values, mx.nan), vectors
 
 

@@ -4,7 +4,7 @@ import mlx.core as mx
 
 import refopt
 from mlx_backend.manifolds.manifold import Manifold
-from mlx_backend.manifolds.vectors import dot, fused_dot, norm, per_point, ratio
+from mlx_backend.manifolds.vectors import dot, norm, per_point, ratio
 
 
 class Sphere(Manifold):
@@ -19,13 +19,13 @@ class Sphere(Manifold):
         return u - dot(x, u) * x
 
     def gradient_and_square(self, x: mx.array, g: mx.array) -> tuple[mx.array, mx.array]:
-        r = g - fused_dot(x, g) * x
-        return r, fused_dot(r, r)
+        r = g - dot(x, g) * x
+        return r, dot(r, r)
 
     def move(self, x: mx.array, v: mx.array, scale: mx.array) -> tuple[mx.array, mx.array]:
         z = x + per_point(scale) * v
-        y = z * per_point(mx.rsqrt(fused_dot(z, z)))
-        return y, v - fused_dot(y, v) * y
+        y = z * per_point(mx.rsqrt(dot(z, z)))
+        return y, v - dot(y, v) * y
 
     def exp(self, x: mx.array, u: mx.array) -> mx.array:
         angle = norm(u)

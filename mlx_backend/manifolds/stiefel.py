@@ -5,9 +5,9 @@ import math
 import mlx.core as mx
 
 import refopt
-from mlx_backend.kernels.scalars import scalar
+from mlx_backend.kernels.workarounds import kernel_input
 from mlx_backend.manifolds.manifold import Manifold
-from mlx_backend.manifolds.matrices import expm, frobenius, identity_like, sym, transposed
+from mlx_backend.manifolds.matrices import expm, frobenius, identity_like, product, sym, transposed
 from mlx_backend.manifolds.vectors import per_point
 
 
@@ -22,8 +22,8 @@ class Stiefel(Manifold):
     def project(self, x: mx.array) -> mx.array:
         """The polar factor, if no singular value is below 1e-6 of the Frobenius norm."""
         x = x / frobenius(x)
-        for a, b in _newton_schulz(1e-6):
-            x = mx.addmm(x, x, transposed(x) @ x, alpha=-b, beta=a)
+        for a, b in _newton_schulz(1e-6, boldest=1.4):
+            x = kernel_input(a) * x - kernel_input(b) * product(x, product(transposed(x), x))
         return _polished(x)
 
     def project_tangent(self, x: mx.array, u: mx.array) -> mx.array:
@@ -33,7 +33,7 @@ class Stiefel(Manifold):
         if self.spec.retraction == "qr":
             q, r = mx.linalg.qr(x + u, stream=mx.cpu)
             return q * mx.where(mx.diagonal(r, axis1=-2, axis2=-1) < 0, -1, 1)[..., None, :]
-        limit = scalar(self.spec.max_step)
+        limit = kernel_input(self.spec.max_step)
         y = x + u * per_point(limit / mx.maximum(frobenius(u), limit))
         # The eigenvalues of YᵀY = I + UᵀU lie between 1 and `bound`. Iterating on it, p × p,
         # finds its inverse root.
@@ -41,24 +41,28 @@ class Stiefel(Manifold):
         bound = per_point(1 + frobenius(gram - identity))
         gram, inverse_root = gram / bound, identity * per_point(mx.rsqrt(bound))
         for a, b in _newton_schulz(1 / math.hypot(1, self.spec.max_step)):
-            factor = scalar(a) * identity - scalar(b) * gram
+            factor = kernel_input(a) * identity - kernel_input(b) * gram
             gram, inverse_root = factor @ gram @ factor, inverse_root @ factor
         return _polished(y @ inverse_root)
 
     def exp(self, x: mx.array, u: mx.array) -> mx.array:
         x, u = mx.broadcast_arrays(x, u)
-        a = transposed(x) @ u
-        upper = mx.concatenate([a, -transposed(u) @ u], axis=-1)
+        a = product(transposed(x), u)
+        upper = mx.concatenate([a, -product(transposed(u), u)], axis=-1)
         lower = mx.concatenate([mx.broadcast_to(identity_like(a), a.shape), a], axis=-1)
         flow = expm(mx.concatenate([upper, lower], axis=-2))[..., : x.shape[-1]]
-        return mx.concatenate([x, u], axis=-1) @ flow @ expm(-a)
+        return product(product(mx.concatenate([x, u], axis=-1), flow), expm(-a))
 
     def log(self, x: mx.array, y: mx.array) -> mx.array:
         """By shooting, up to a distance of about 1. Where that fails, the result is NaN."""
-        u = self.project_tangent(x, y - x)
+
+        def tangent(u: mx.array) -> mx.array:
+            return u - product(x, sym(product(transposed(x), u)))
+
+        u = tangent(y - x)
         for _ in range(24):
             miss = y - self.exp(x, u)
-            u = u + self.project_tangent(x, miss)
+            u = u + tangent(miss)
         return mx.where(frobenius(miss) <= self.spec.SLACK, u, math.nan)
 
     def distance(self, x: mx.array, y: mx.array) -> mx.array:
@@ -72,16 +76,16 @@ class Stiefel(Manifold):
         return x, self.project_tangent(x, v)
 
 
-def _newton_schulz(smallest: float) -> list[tuple[float, float]]:
+def _newton_schulz(smallest: float, boldest: float = 1.69) -> list[tuple[float, float]]:
     """Steps σ ← a·σ − b·σ³ that take all of [smallest, 1] so near 1 that one polish ends it.
 
     Each is the classic (3σ − σ³) / 2 of a multiple of σ, chosen so that both ends of the
-    interval land on the same value (Chen and Chow, 2014).
+    interval land on the same value (Chen and Chow, 2014). The multiple is at most `boldest`: near
+    √3 it folds the top of the interval down to nearly zero, where rounding errors weigh more.
     """
     steps = []
     while smallest < 1 - 1e-4:
-        # Going the whole way would take the top of the interval to within rounding of zero.
-        scale = min(math.sqrt(3 / (1 + smallest + smallest**2)), 1.69)
+        scale = min(math.sqrt(3 / (1 + smallest + smallest**2)), boldest)
         steps.append((1.5 * scale, 0.5 * scale**3))
         smallest = steps[-1][0] * smallest - steps[-1][1] * smallest**3
     return steps
@@ -93,8 +97,5 @@ def _polished(x: mx.array) -> mx.array:
 
 
 def _excess(x: mx.array) -> mx.array:
-    """XᵀX − I, to float32's accuracy even on a GPU that multiplies only 11 bits of each number."""
-    if mx.default_device() == mx.cpu:
-        return transposed(x) @ x - identity_like(x)
-    high = x.astype(mx.float16).astype(x.dtype)
-    return transposed(high) @ high - identity_like(x) + sym(transposed(x + high) @ (x - high))
+    """XᵀX − I"""
+    return product(transposed(x), x) - identity_like(x)

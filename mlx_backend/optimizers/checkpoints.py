@@ -12,199 +12,177 @@ import numpy as np
 from mlx.utils import tree_map, tree_unflatten
 
 import refopt
-from mlx_backend.engine.checks import evaluates
+from mlx_backend.engine.stepper import Stepper
 from mlx_backend.engine.trees import locate
-from mlx_backend.state.convert import fields_of, from_numpy, state_of, to_numpy
-from mlx_backend.state.packing import Member
+from mlx_backend.kernels import device
+from mlx_backend.kernels.dtypes import from_numpy, to_numpy
+from mlx_backend.kernels.workarounds import try_eval
+from mlx_backend.optimizers.hyperparameters import Hyperparameters
+from mlx_backend.optimizers.settings import RATE, numbers_in, with_number
+from mlx_backend.state.convert import fields_of, state_of
+from mlx_backend.state.numbers import vectors_of
+from mlx_backend.state.packing import ParameterInfo
 from mlx_backend.state.sharding import Sharding
-from mlx_backend.state.store import COUNTERS, Entry, Ledger, read_entries
+from mlx_backend.state.store import COUNTERS, ParameterState, read_states
 from refopt import Checkpoint, RecordError, interop, trees
 from refopt.checkpoint import Slot
-from refopt.records.files import FilePath, blaming, read_item
-from refopt.records.items import Precision
 from refopt.trees import Tree
 
 
-class Checkpointing:
-    """The part of an optimizer that saves and loads. `model` is a Module or a tree of arrays."""
+def checkpoint(hyperparameters: Hyperparameters, sharding: Sharding, model: Tree) -> Checkpoint:
+    """The run as the reference's record. `model` is a Module, a tree of arrays or None."""
+    settings, state = hyperparameters.current(), hyperparameters.store.state
+    sharding.inspect(model)
+    stored = sharding.gather_states(hyperparameters.store)
+    leaves = None if model is None else sharding.gather_parameters(_leaves(model))
+    mx.eval(state, [own.fields for own in stored], leaves)
+    states, slots = {}, {}
+    for own in stored:
+        path, shape, dtype, group, sparse, _ = own.info
+        states[path] = state_of(settings.rule_for(path, group)[0], own)
+        slots[path] = Slot(shape, dtype, group, own.cohort, sparse)  # type: ignore[arg-type]
+    measured = np.array(state["grad_norm"]) if settings.clipping.measures else None
+    counters = {name: state[name].item() for name in COUNTERS}
+    groups = {path: settings.group_of(path, x) for path, x in (leaves or {}).items()}
+    return Checkpoint(
+        settings.without_code(groups | {path: slot.group for path, slot in slots.items()}),
+        refopt.OptimizerState(parameters=states, grad_norm=measured, **counters),
+        slots,
+        None if leaves is None else {path: to_numpy(x) for path, x in leaves.items()},
+        scheduled=RATE in hyperparameters.schedules,
+    )
 
-    _ledger: Ledger
-    _sharding: Sharding
-    _schedule: Any
-    _patterns_checked: bool
 
-    def save(self, path: FilePath, model: Tree = None, precision: Precision | None = None) -> None:
-        """Write the run to a file, atomically. If state is sharded, every rank must call this.
+def mlx_state(saved: Checkpoint) -> dict[str, Any]:
+    """The state for the optimizer of the same name in `mlx.optimizers`."""
+    flat = interop.to_mlx(saved)
+    return tree_unflatten([(path, from_numpy(array)) for path, array in flat.items()])
 
-        `precision` converts the moments, as in `refopt.into_item`. The default keeps every bit.
-        """
-        checkpoint = self.checkpoint(model)
-        self._sharding.on_first_rank(lambda: refopt.save(path, checkpoint, precision))
 
-    def load(self, path: FilePath, model: Tree = None, keep_hyperparameters: bool = False) -> None:
-        """Go on from a saved run. If the file does not fit, RecordError, and nothing changes.
-
-        The saved hyperparameters apply, with a warning where they differ from this optimizer's,
-        unless `keep_hyperparameters` is set.
-        """
-        with blaming(path):
-            saved = Checkpoint.from_item(read_item(path, copy=False))
-            self.prepare_restore(saved, model, keep_hyperparameters)()
-
-    def checkpoint(self, model: Tree = None) -> Checkpoint:
-        """The run in the form that the reference continues from, and that `save` writes."""
-        settings, state = self._current_settings(), self._ledger.state
-        self._sharding.inspect(model)
-        entries = self._sharding.gather_entries(self._ledger)
-        leaves = None if model is None else self._sharding.gather_parameters(_leaves(model))
-        mx.eval(state, [entry.fields for entry in entries], leaves)
-        states, slots = {}, {}
-        for entry in entries:
-            path, shape, dtype, group, sparse, _ = entry.member
-            states[path] = state_of(settings.rule_for(path, group)[0], entry)
-            slots[path] = Slot(shape, dtype, group, entry.history, sparse)  # type: ignore[arg-type]
-        measured = np.array(state["grad_norm"]) if settings.clipping.measures else None
-        counters = {name: state[name].item() for name in COUNTERS}
-        groups = {path: settings.group_of(path, x) for path, x in (leaves or {}).items()}
-        return Checkpoint(
-            settings.without_code(groups | {path: slot.group for path, slot in slots.items()}),
-            refopt.OptimizerState(parameters=states, grad_norm=measured, **counters),
-            slots,
-            None if leaves is None else {path: to_numpy(x) for path, x in leaves.items()},
-            scheduled=self._schedule is not None,
+def restoring(
+    hyperparameters: Hyperparameters, stepper: Stepper, saved: Checkpoint, model: Tree, keep: bool
+) -> Callable[[], None]:
+    """Check and convert a checkpoint. Only calling the result changes anything."""
+    own, store, sharding = hyperparameters.current(), stepper.store, stepper.sharding
+    if type(saved.optimizer.rule) is not type(own.rule):
+        found, needed = (type(o.rule).__name__ for o in (saved.optimizer, own))
+        raise RecordError(f"it holds the state of {found}, but this optimizer is {needed}")
+    sharding.inspect(model)
+    leaves = {} if model is None else _leaves(model)
+    weights = _weights(sharding, saved, leaves) if model is not None else {}
+    known = sharding.whole_shapes(store)
+    if model is None and known:
+        _compare({path: slot.shape for path, slot in saved.slots.items()}, known, "optimizer")
+    settings = own if keep else _with_own_predicates(saved.optimizer, own)
+    states, has_float64 = [], device.current().is_cpu
+    for path, slot in saved.slots.items():
+        state, x = saved.state.parameters[path], leaves.get(sharding.local_path(path))
+        wide = has_float64 if x is None else x.dtype == mx.float64
+        dtype = "float32" if slot.dtype == "float64" and not wide else slot.dtype
+        info = ParameterInfo(path, slot.shape, dtype, slot.group, slot.sparse)
+        if keep:
+            info = info._replace(group=_group_in(own, info, x))
+        _check_fit(path, settings.rule_for(path, info.group)[0], slot, state)
+        states.append(ParameterState(info, slot.cohort, state.step, fields_of(state, wide)))
+    places = [(*locate(model, path), x) for path, x in weights.items()]
+    totals: dict[str, Any] = {k: mx.array(getattr(saved.state, k), mx.uint64) for k in COUNTERS}
+    totals["learning_rate"] = mx.array(settings.rule.learning_rate)
+    totals["grad_norm"] = from_numpy(np.asarray(saved.state.grad_norm or 0, np.float32))
+    if not keep and (changes := _changes(hyperparameters, saved, own)):
+        warnings.warn(
+            f"the saved hyperparameters apply: {'; '.join(changes)}. "
+            "Pass keep_hyperparameters=True to keep this optimizer's.",
+            stacklevel=4,
         )
 
-    def restore(
-        self, checkpoint: Checkpoint, model: Tree = None, keep_hyperparameters: bool = False
-    ) -> None:
-        """`load`, from a checkpoint in memory, such as one from `refopt.interop.from_torch`."""
-        self.prepare_restore(checkpoint, model, keep_hyperparameters)()
+    def commit() -> None:
+        if not keep:
+            hyperparameters.varying = {**hyperparameters.schedules_within(settings)}
+            totals["numbers"] = vectors_of(settings)
+            stepper.patterns_checked = True  # the saved ones were checked in their own run
+        with device.entered(stepper.place):
+            store.rebuild(settings, sharding.scatter_states(settings, states))
+        store.state.update(totals)
+        for owner, key, x in places:
+            owner[key] = x
+        mx.eval(store.state, weights)
 
-    def mlx_state(self) -> dict[str, Any]:
-        """The state for the optimizer of the same name in `mlx.optimizers`."""
-        flat = interop.to_mlx(self.checkpoint())
-        return tree_unflatten([(path, from_numpy(array)) for path, array in flat.items()])
-
-    def prepare_restore(self, saved: Checkpoint, model: Tree, keep: bool) -> Callable[[], None]:
-        """Check and convert a checkpoint. Only calling the result changes anything."""
-        own, sharding = self._current_settings(), self._sharding
-        if type(saved.optimizer.rule) is not type(own.rule):
-            found, needed = (type(o.rule).__name__ for o in (saved.optimizer, own))
-            raise RecordError(f"it holds the state of {found}, but this optimizer is {needed}")
-        sharding.inspect(model)
-        leaves = {} if model is None else _leaves(model)
-        weights = self._weights(saved, leaves) if model is not None else {}
-        known = sharding.whole_shapes(self._ledger)
-        if model is None and known:
-            _compare({path: slot.shape for path, slot in saved.slots.items()}, known, "optimizer")
-        settings = own if keep else _with_own_predicates(saved.optimizer, own)
-        counts = {s.step: mx.array(s.step, mx.uint64) for s in saved.state.parameters.values()}
-        entries = []
-        for path, slot in saved.slots.items():
-            state, x = saved.state.parameters[path], leaves.get(sharding.local_path(path))
-            wide = mx.default_device() == mx.cpu if x is None else x.dtype == mx.float64
-            dtype = "float32" if slot.dtype == "float64" and not wide else slot.dtype
-            member = Member(path, slot.shape, dtype, slot.group, slot.sparse)
-            if keep:
-                member = member._replace(group=_group_in(own, member, x))
-            _check_fit(path, settings.rule_for(path, member.group)[0], slot, state)
-            history = slot.cohort, state.step
-            entries.append(Entry(member, history, counts[state.step], fields_of(state, wide)))
-        places = [(*locate(model, path), x) for path, x in weights.items()]
-        totals = {name: mx.array(getattr(saved.state, name), mx.uint64) for name in COUNTERS}
-        totals["learning_rate"] = mx.array(settings.rule.learning_rate)
-        totals["grad_norm"] = from_numpy(np.asarray(saved.state.grad_norm or 0, np.float32))
-        if not keep and (changes := self._changes(saved, own)):
-            warnings.warn(
-                f"the saved hyperparameters apply: {'; '.join(changes)}. "
-                "Pass keep_hyperparameters=True to keep this optimizer's.",
-                stacklevel=3,
-            )
-
-        def commit() -> None:
-            self._ledger.rebuild(settings, sharding.scatter_entries(settings, entries))
-            self._ledger.state.update(totals)
-            self._patterns_checked |= not keep  # the saved ones were checked in their own run
-            for owner, key, x in places:
-                owner[key] = x
-            mx.eval(self._ledger.state, weights)
-
-        return commit
-
-    def _weights(self, saved: Checkpoint, leaves: dict[str, mx.array]) -> dict[str, mx.array]:
-        if saved.parameters is None:
-            raise RecordError("it was saved without a model, so it has no parameters to load")
-        shapes = dict(self._sharding.as_whole(path, x.shape) for path, x in leaves.items())
-        _compare({path: x.shape for path, x in saved.parameters.items()}, shapes, "model")
-        weights = {}
-        for whole_path, array in saved.parameters.items():
-            path = self._sharding.local_path(whole_path)
-            array = self._sharding.own_part_of_parameter(path, array)
-            weights[path] = from_numpy(array, leaves[path].dtype == mx.float64)
-        return weights
-
-    def _current_settings(self) -> refopt.Optimizer:
-        """The settings with the present rate, which lives in the state as a float32."""
-        settings, rate = self._ledger.settings, np.float32(self._ledger.state["learning_rate"])
-        if np.float32(settings.rule.learning_rate) == rate:
-            return settings
-        return replace(
-            settings, rule=replace(settings.rule, learning_rate=max(float(str(rate)), 0))
-        )
-
-    def _changes(self, saved: Checkpoint, own: refopt.Optimizer) -> list[str]:
-        theirs = _with_own_predicates(saved.optimizer, own)
-        new, old = (
-            o.rule.settings()
-            | o.clipping.settings()
-            | {"groups": [vars(group) for group in o.groups], "manifolds": o.manifolds}
-            for o in (theirs, own)
-        )
-        same = {"dialect"}
-        if self._schedule or len({np.float32(o.rule.learning_rate) for o in (theirs, own)}) == 1:
-            same.add("learning_rate")
-        changes = [
-            f"{k} is {new[k]}, not {old[k]}" for k in new if k not in same and new[k] != old[k]
-        ]
-        slots = saved.slots.items()
-        members = (Member(path, slot.shape, slot.dtype, slot.group) for path, slot in slots)
-        if own.groups and (moved := [m.path for m in members if _group_in(own, m) != m.group]):
-            changes.append(f"{moved[0]!r} stays in the group that it was saved in")
-        if saved.scheduled and not self._schedule:
-            changes.append(
-                "the run had a schedule and this optimizer has none, so the rate is fixed"
-            )
-        if self._schedule and not saved.scheduled:
-            changes.append("the run had a fixed rate, but this optimizer's schedule stays in force")
-        return changes
-
-    def _assign_state(self, state: dict[str, Any]) -> None:
-        """Take over a `state`, ours or that of `mlx.optimizers`."""
-        ledger, layout = self._ledger, state.get("layout")
-        if not isinstance(layout, mx.array):
-            arrays = tree_map(lambda a: to_numpy(mx.array(a)), state)
-            saved = interop.from_mlx(arrays, self._current_settings())
-            with ledger.transaction():
-                ledger.rebuild(ledger.settings, [])
-                self.prepare_restore(saved, None, keep=True)()
-            ledger.state["learning_rate"] = mx.array(saved.optimizer.rule.learning_rate)
-        elif evaluates(layout):
-            entries = read_entries(state, ledger.settings, partial(_group_in, ledger.settings))
-            totals = {name: state[name] for name in (*COUNTERS, "learning_rate", "grad_norm")}
-            ledger.rebuild(ledger.settings, entries)
-            ledger.state.update(totals)
-        elif layout.shape == ledger.state["layout"].shape:
-            ledger.state.update(tree_map(lambda a: a, state))
-        else:
-            raise RecordError(
-                "inside mx.compile, only this optimizer's latest state can be assigned"
-            )
+    return commit
 
 
-def _group_in(settings: refopt.Optimizer, member: Member, x: mx.array | None = None) -> int | None:
+def assign_state(hyperparameters: Hyperparameters, stepper: Stepper, state: dict[str, Any]) -> None:
+    """Take over a `state`, ours or that of `mlx.optimizers`. Of the numbers, it brings the rate."""
+    store, layout = stepper.store, state.get("layout")
+    if not isinstance(layout, mx.array):
+        arrays = tree_map(lambda a: to_numpy(mx.array(a)), state)
+        saved = interop.from_mlx(arrays, hyperparameters.current())
+        with store.transaction():
+            store.rebuild(store.settings, [])
+            restoring(hyperparameters, stepper, saved, None, keep=True)()
+        store.state["learning_rate"] = mx.array(saved.optimizer.rule.learning_rate)
+    elif try_eval(layout):
+        states = read_states(state, store.settings, partial(_group_in, store.settings))
+        totals = {name: state[name] for name in (*COUNTERS, "learning_rate", "grad_norm")}
+        store.rebuild(store.settings, states)
+        store.state.update(totals)
+    elif layout.shape == store.state["layout"].shape:
+        store.state.update(tree_map(lambda a: a, state))
+    else:
+        raise RecordError("inside mx.compile, only this optimizer's latest state can be assigned")
+
+
+def _weights(
+    sharding: Sharding, saved: Checkpoint, leaves: dict[str, mx.array]
+) -> dict[str, mx.array]:
+    if saved.parameters is None:
+        raise RecordError("it was saved without a model, so it has no parameters to load")
+    shapes = dict(sharding.as_whole(path, x.shape) for path, x in leaves.items())
+    _compare({path: x.shape for path, x in saved.parameters.items()}, shapes, "model")
+    weights = {}
+    for whole_path, array in saved.parameters.items():
+        path = sharding.local_path(whole_path)
+        array = sharding.own_part_of_parameter(path, array)
+        weights[path] = from_numpy(array, leaves[path].dtype == mx.float64)
+    return weights
+
+
+def _changes(
+    hyperparameters: Hyperparameters, saved: Checkpoint, own: refopt.Optimizer
+) -> list[str]:
+    """How the saved settings differ from one's own. A schedule that stays in force is no change."""
+    theirs = _with_own_predicates(saved.optimizer, own)
+    numbers, schedules = dict(numbers_in(theirs)), hyperparameters.schedules_within(theirs)
+    compared = own
+    for key in schedules:
+        compared = with_number(compared, key, numbers[key])
+    new, old = (
+        o.rule.settings()
+        | o.clipping.settings()
+        | {"groups": [vars(group) for group in o.groups], "manifolds": o.manifolds}
+        for o in (theirs, compared)
+    )
+    same = {"dialect"}
+    if len({np.float32(o.rule.learning_rate) for o in (theirs, compared)}) == 1:
+        same.add("learning_rate")
+    changes = [f"{k} is {new[k]}, not {old[k]}" for k in new if k not in same and new[k] != old[k]]
+    infos = (
+        ParameterInfo(p, slot.shape, slot.dtype, slot.group) for p, slot in saved.slots.items()
+    )
+    if own.groups and (moved := [i.path for i in infos if _group_in(own, i) != i.group]):
+        changes.append(f"{moved[0]!r} stays in the group that it was saved in")
+    if saved.scheduled and RATE not in schedules:
+        changes.append("the run had a schedule and this optimizer has none, so the rate is fixed")
+    if RATE in schedules and not saved.scheduled:
+        changes.append("the run had a fixed rate, but this optimizer's schedule stays in force")
+    return changes
+
+
+def _group_in(
+    settings: refopt.Optimizer, info: ParameterInfo, x: mx.array | None = None
+) -> int | None:
     """The group of a parameter. Without its value, a predicate sees its shape and dtype."""
-    stand_in = mx.zeros(member.shape, getattr(mx, member.dtype)) if x is None else x
-    return settings.group_of(member.path, stand_in)
+    stand_in = mx.zeros(info.shape, getattr(mx, info.dtype)) if x is None else x
+    return settings.group_of(info.path, stand_in)
 
 
 def _leaves(model: Tree) -> dict[str, mx.array]:

@@ -10,7 +10,8 @@ import numpy as np
 
 import refopt
 from mlx_backend.engine.trees import shaped_like
-from mlx_backend.optimizers.base import Rate, RuleOptimizer, trainable
+from mlx_backend.optimizers.base import RuleOptimizer, trainable
+from mlx_backend.optimizers.hyperparameters import Number
 from refopt import Checkpoint, RecordError, trees
 from refopt.groups import Predicate
 from refopt.records.files import FilePath, blaming, read_item
@@ -87,6 +88,14 @@ class MultiOptimizer(mlx.optimizers.Optimizer):
         self._state["states"] = [optimizer.state for optimizer in self.optimizers]
 
     @property
+    def kernels(self) -> str | None:
+        """What the latest step ran: the generated kernels of any part, or else "graph"."""
+        ran = [getattr(optimizer, "kernels", None) for optimizer in self.optimizers]
+        return next((name for name in ran if name not in (None, "graph")), None) or next(
+            filter(None, ran), None
+        )
+
+    @property
     def step(self) -> mx.array:
         """The first optimizer's step count."""
         return self.optimizers[0].step
@@ -98,7 +107,7 @@ class MultiOptimizer(mlx.optimizers.Optimizer):
         return self.optimizers[0].learning_rate * 1
 
     @learning_rate.setter
-    def learning_rate(self, rate: Rate) -> None:
+    def learning_rate(self, rate: Number) -> None:
         self._read_ratios()
         for optimizer, ratio in zip(self.optimizers, self._ratios, strict=True):
             optimizer.learning_rate = (

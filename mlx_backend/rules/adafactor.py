@@ -1,38 +1,45 @@
 """Adafactor, on a batch of tensors of one shape."""
 
 import math
+from typing import Literal, Unpack
 
 import mlx.core as mx
 
 import refopt
-from mlx_backend.engine.update import Coefficients
-from mlx_backend.kernels.scalars import Scalar, average, scalar
-from mlx_backend.kernels.workarounds import apart
+from mlx_backend.engine.update import Coefficients, Scalars, Update, implements
+from mlx_backend.kernels.workarounds import fusion_barrier, kernel_input
 from mlx_backend.optimizers.base import RuleOptimizer
-from mlx_backend.state.fields import Moments
+from mlx_backend.optimizers.hyperparameters import Number
+from mlx_backend.optimizers.signatures import Pair, Shared, declared
+from mlx_backend.rules.coefficients import (
+    average,
+)
+from mlx_backend.state.moments import Moments
+from mlx_backend.state.numbers import Numbers
 
 
-class Adafactor(RuleOptimizer):
-    """`refopt.Adafactor` on MLX. `RuleOptimizer` has the shared arguments."""
-
-    SPEC = refopt.Adafactor
-
+@implements(refopt.Adafactor)
+class AdafactorUpdate(Update):
     @staticmethod
-    def coefficients(rule: refopt.Adafactor, lr: mx.array, t: mx.array) -> dict[str, Scalar]:
-        rate = lr
+    def coefficients(
+        rule: refopt.Adafactor, numbers: Numbers, lr: mx.array, t: mx.array
+    ) -> Scalars:
+        rate, (eps1, eps2) = lr, numbers.eps
         if rule.relative_step:
-            cap = scalar(1e-6) * t if rule.warmup_init else scalar(rule.fixed_relative_step or lr)
-            rate = mx.minimum(cap, mx.rsqrt(t))
-        rest = scalar(t ** scalar(rule.decay_rate))
-        decay = scalar(rule.weight_decay)
+            cap = numbers.fixed_relative_step if rule.fixed_relative_step else lr
+            rate = mx.minimum(1e-6 * t if rule.warmup_init else cap, mx.rsqrt(t))
+        # Fused with other operations, Metal would take a faster and less exact power.
+        rest = fusion_barrier(t**numbers.decay_rate)
+        decay = numbers.weight_decay
         return {
-            **average("beta1", rule.beta_1 or 0.0),
+            **average("beta1", numbers.beta_1),
             "beta2": 1 - rest,
             "beta2_rest": rest,
-            "added": 0.0 if rule.eps_as_floor else rule.eps[0],
-            "floor": rule.eps[0] if rule.eps_as_floor else 0.0,
-            "eps2": rule.eps[1],
-            "threshold": rule.clip_threshold,
+            "added": 0.0 if rule.eps_as_floor else eps1,
+            "floor": eps1 if rule.eps_as_floor else 0.0,
+            "ceiling": 1 / eps1,
+            "eps2": eps2,
+            "threshold": numbers.clip_threshold,
             "rate": rate,
             "decay": decay,
             "keep": 1 - (1 if rule.decay_scale == "one" else lr) * decay,
@@ -40,33 +47,62 @@ class Adafactor(RuleOptimizer):
         }
 
     @staticmethod
-    def advance(
-        rule: refopt.Adafactor, k: Coefficients, x: mx.array, g: mx.array, state: Moments
+    def update(
+        rule: refopt.Adafactor, coef: Coefficients, x: mx.array, g: mx.array, state: Moments
     ) -> mx.array:
         def rms(a: mx.array) -> mx.array:
             return mx.sqrt(_mean(mx.square(a), tuple(range(-len(state.shape), 0))))
 
         def averaged(name: str, square: mx.array) -> mx.array:
-            return state.put(name, k.beta2 * state[name] + k.beta2_rest * (square + k.added))
+            return state.put(
+                name, coef.beta2 * state[name] + coef.beta2_rest * (square + coef.added)
+            )
 
         if axes := rule.factored_axes(state.shape):
             r = averaged("row_var", _mean(mx.square(g), axes[1:]))
             c = averaged("col_var", _mean(mx.square(g), axes[:1]))
             # Roots first: with a zero gradient, r · c is 1e-60 and so no float32.
-            of_rows = mx.sqrt(mx.maximum(_mean(r, axes[:1]), k.floor)) * mx.rsqrt(r)
-            inverse_root = apart(of_rows) * apart(mx.rsqrt(c))
+            of_rows = mx.sqrt(mx.maximum(_mean(r, axes[:1]), coef.floor)) * mx.rsqrt(r)
+            inverse_root = fusion_barrier(of_rows) * fusion_barrier(mx.rsqrt(c))
         else:
             inverse_root = mx.rsqrt(averaged("variance", mx.square(g)))
-        u = g * (
-            mx.minimum(inverse_root, scalar(1 / k.floor)) if rule.eps_as_floor else inverse_root
-        )
-        alpha = k.rate
+        u = g * (mx.minimum(inverse_root, coef.ceiling) if rule.eps_as_floor else inverse_root)
+        alpha = coef.rate
         if rule.scale_parameter:
-            alpha = alpha * mx.maximum(k.eps2, mx.abs(k.measured) * rms(x))
-        d = u * apart(alpha / mx.maximum(1, rms(u) / k.threshold))
+            alpha = alpha * mx.maximum(coef.eps2, mx.abs(coef.measured) * rms(x))
+        d = u * fusion_barrier(alpha / mx.maximum(1, rms(u) / coef.threshold))
         if rule.beta_1 is not None:
-            d = state.put("exp_avg", k.beta1 * state["exp_avg"] + k.beta1_rest * d)
-        return (apart(1 - alpha * k.decay) if rule.decay_scale == "alpha" else k.keep) * x - d
+            d = state.put("exp_avg", coef.beta1 * state["exp_avg"] + coef.beta1_rest * d)
+        return (
+            fusion_barrier(1 - alpha * coef.decay) if rule.decay_scale == "alpha" else coef.keep
+        ) * x - d
+
+
+class Adafactor(RuleOptimizer):
+    """`refopt.Adafactor` on MLX."""
+
+    SPEC = refopt.Adafactor
+
+    @declared
+    def __init__(
+        self,
+        learning_rate: Number | None = 0.01,
+        eps: Pair = (1e-30, 0.001),
+        clip_threshold: Number = 1.0,
+        decay_rate: Number = -0.8,
+        beta_1: Number | None = None,
+        weight_decay: Number = 0.0,
+        scale_parameter: bool = True,
+        relative_step: bool = True,
+        warmup_init: bool = False,
+        *,
+        fixed_relative_step: Number | None = None,
+        eps_as_floor: bool = False,
+        decay_scale: Literal["lr", "alpha", "one"] = "lr",
+        rms_after_decay: bool = False,
+        min_dim_to_factor: int | None = None,
+        **shared: Unpack[Shared],
+    ) -> None: ...
 
 
 def _mean(a: mx.array, axes: tuple[int, ...]) -> mx.array:
@@ -75,4 +111,4 @@ def _mean(a: mx.array, axes: tuple[int, ...]) -> mx.array:
     if len(axes) > 1:
         a = a.sum(-1, keepdims=True)
     # `mx.mean` would print 1 / count into the next kernel, and so compile one for each shape.
-    return a.sum(axes, keepdims=True) * scalar(1 / count)
+    return a.sum(axes, keepdims=True) * kernel_input(1 / count)

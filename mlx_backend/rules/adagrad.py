@@ -1,30 +1,53 @@
 """Adagrad."""
 
+from typing import Unpack
+
 import mlx.core as mx
 
 import refopt
-from mlx_backend.engine.update import Coefficients
-from mlx_backend.kernels.scalars import Scalar, decayed_rate
+from mlx_backend.engine.update import Coefficients, Scalars, Update, implements
 from mlx_backend.optimizers.base import RuleOptimizer
-from mlx_backend.rules.weight_decay import decay_coefficients, with_l2
-from mlx_backend.state.fields import Moments
+from mlx_backend.optimizers.hyperparameters import Number
+from mlx_backend.optimizers.signatures import Shared, declared
+from mlx_backend.rules.coefficients import decayed_rate, weight_decay, with_l2
+from mlx_backend.state.moments import Moments
+from mlx_backend.state.numbers import Numbers
+
+
+@implements(refopt.Adagrad)
+class AdagradUpdate(Update):
+    FIXED = ("initial_accumulator_value",)
+
+    @staticmethod
+    def coefficients(rule: refopt.Adagrad, numbers: Numbers, lr: mx.array, t: mx.array) -> Scalars:
+        lr = decayed_rate(lr, numbers, t)
+        return weight_decay(rule, numbers, lr) | {"eps": numbers.eps, "rate": lr}
+
+    @staticmethod
+    def update(
+        rule: refopt.Adagrad, coef: Coefficients, x: mx.array, g: mx.array, state: Moments
+    ) -> mx.array:
+        g = with_l2(coef, x, g)
+        s = state.put("sum", state["sum"] + g * g)
+        divisor = mx.sqrt(s + coef.eps) if rule.eps_inside_root else mx.sqrt(s) + coef.eps
+        return coef.keep * x - coef.rate * g / divisor
 
 
 class Adagrad(RuleOptimizer):
-    """`refopt.Adagrad` on MLX. `RuleOptimizer` has the shared arguments."""
+    """`refopt.Adagrad` on MLX."""
 
     SPEC = refopt.Adagrad
 
-    @staticmethod
-    def coefficients(rule: refopt.Adagrad, lr: mx.array, t: mx.array) -> dict[str, Scalar]:
-        lr = decayed_rate(lr, rule.lr_decay, t)
-        return decay_coefficients(rule, lr) | {"eps": rule.eps, "rate": lr}
-
-    @staticmethod
-    def advance(
-        rule: refopt.Adagrad, k: Coefficients, x: mx.array, g: mx.array, state: Moments
-    ) -> mx.array:
-        g = with_l2(k, x, g)
-        s = state.put("sum", state["sum"] + g * g)
-        divisor = mx.sqrt(s + k.eps) if rule.eps_inside_root else mx.sqrt(s) + k.eps
-        return k.keep * x - k.rate * g / divisor
+    @declared
+    def __init__(
+        self,
+        learning_rate: Number = 0.01,
+        eps: Number = 1e-10,
+        *,
+        lr_decay: Number = 0.0,
+        initial_accumulator_value: float = 0.0,
+        weight_decay: Number = 0.0,
+        decoupled_decay: bool = False,
+        eps_inside_root: bool = False,
+        **shared: Unpack[Shared],
+    ) -> None: ...

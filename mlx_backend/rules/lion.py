@@ -1,34 +1,46 @@
 """Lion."""
 
+from typing import Unpack
+
 import mlx.core as mx
 
 import refopt
-from mlx_backend.engine.update import Coefficients
-from mlx_backend.kernels.scalars import Scalar, average
+from mlx_backend.engine.update import Coefficients, Scalars, Update, implements
 from mlx_backend.optimizers.base import RuleOptimizer
-from mlx_backend.rules.weight_decay import decay_coefficients
-from mlx_backend.state.fields import Moments
+from mlx_backend.optimizers.hyperparameters import Number
+from mlx_backend.optimizers.signatures import Pair, Shared, declared
+from mlx_backend.rules.coefficients import average, weight_decay
+from mlx_backend.state.moments import Moments
+from mlx_backend.state.numbers import Numbers
+
+
+@implements(refopt.Lion)
+class LionUpdate(Update):
+    @staticmethod
+    def coefficients(rule: refopt.Lion, numbers: Numbers, lr: mx.array, t: mx.array) -> Scalars:
+        beta1, beta2 = numbers.betas
+        averages = average("beta1", beta1) | average("beta2", beta2)
+        return weight_decay(rule, numbers, lr) | averages | {"rate": lr}
+
+    @staticmethod
+    def update(
+        rule: refopt.Lion, coef: Coefficients, x: mx.array, g: mx.array, state: Moments
+    ) -> mx.array:
+        old = state["exp_avg"]
+        state.put("exp_avg", coef.beta2 * old + coef.beta2_rest * g)
+        return coef.keep * x - coef.rate * mx.sign(coef.beta1 * old + coef.beta1_rest * g)
 
 
 class Lion(RuleOptimizer):
-    """`refopt.Lion` on MLX. `RuleOptimizer` has the shared arguments."""
+    """`refopt.Lion` on MLX."""
 
     SPEC = refopt.Lion
-    VECTORIZABLE = True
 
-    @staticmethod
-    def coefficients(rule: refopt.Lion, lr: mx.array, t: mx.array) -> dict[str, Scalar]:
-        beta1, beta2 = rule.betas
-        averages = average("beta1", beta1) | average("beta2", beta2)
-        return decay_coefficients(rule, lr) | averages | {"rate": lr, "zero": 0.0}
-
-    @staticmethod
-    def advance(
-        rule: refopt.Lion, k: Coefficients, x: mx.array, g: mx.array, state: Moments
-    ) -> mx.array:
-        old = state["exp_avg"]
-        state.put("exp_avg", k.beta2 * old + k.beta2_rest * g)
-        c = state.stage(k.beta1 * old + k.beta1_rest * g)
-        # Unlike `mx.sign`, this has no branch for a CPU to mispredict.
-        sign = (c > k.zero).astype(mx.int32) - (c < k.zero).astype(mx.int32)
-        return k.keep * x - k.rate * state.stage(sign.astype(x.dtype))
+    @declared
+    def __init__(
+        self,
+        learning_rate: Number = 0.0001,
+        betas: Pair = (0.9, 0.99),
+        weight_decay: Number = 0.0,
+        **shared: Unpack[Shared],
+    ) -> None: ...

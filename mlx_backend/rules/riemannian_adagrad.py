@@ -1,35 +1,62 @@
 """Riemannian Adagrad."""
 
+from typing import Unpack
+
 import mlx.core as mx
 
 import refopt
-from mlx_backend.engine.update import Coefficients
-from mlx_backend.kernels.scalars import Scalar, decayed_rate
+from mlx_backend.engine.update import Coefficients, Scalars, Update, implements
 from mlx_backend.optimizers.base import RuleOptimizer
-from mlx_backend.rules.riemannian import followed, stabilized_point, tangent_gradient
-from mlx_backend.state.fields import Moments
+from mlx_backend.optimizers.hyperparameters import Number
+from mlx_backend.optimizers.signatures import Shared, declared
+from mlx_backend.rules.coefficients import decayed_rate
+from mlx_backend.rules.riemannian import (
+    FLAT,
+    Manifolds,
+    followed,
+    stabilized_point,
+    tangent_gradient,
+)
+from mlx_backend.state.moments import Moments
+from mlx_backend.state.numbers import Numbers
 
 
-class RiemannianAdagrad(RuleOptimizer):
-    """`refopt.RiemannianAdagrad` on MLX. `RuleOptimizer` has the shared arguments."""
-
-    SPEC = refopt.RiemannianAdagrad
-
+@implements(refopt.RiemannianAdagrad)
+class RiemannianAdagradUpdate(Update):
     @staticmethod
     def coefficients(
-        rule: refopt.RiemannianAdagrad, lr: mx.array, t: mx.array
-    ) -> dict[str, Scalar]:
+        rule: refopt.RiemannianAdagrad, numbers: Numbers, lr: mx.array, t: mx.array
+    ) -> Scalars:
         return {
-            "l2": rule.weight_decay,
-            "eps": rule.eps,
-            "rate": -decayed_rate(lr, rule.lr_decay, t),
+            "l2": numbers.weight_decay,
+            "eps": numbers.eps,
+            "rate": -decayed_rate(lr, numbers, t),
         }
 
     @staticmethod
-    def advance(
-        rule: refopt.RiemannianAdagrad, k: Coefficients, x: mx.array, g: mx.array, state: Moments
+    def update(
+        rule: refopt.RiemannianAdagrad, coef: Coefficients, x: mx.array, g: mx.array, state: Moments
     ) -> mx.array:
-        _, square = tangent_gradient(rule, k, x, g)
+        _, square = tangent_gradient(rule, coef, x, g)
         s = state.put("sum", state["sum"] + square)
-        y = followed(rule, k, x, g, k.rate / (mx.sqrt(s) + k.eps))
+        y = followed(rule, coef, x, g, coef.rate / (mx.sqrt(s) + coef.eps))
         return stabilized_point(rule, state, y)
+
+
+class RiemannianAdagrad(RuleOptimizer):
+    """`refopt.RiemannianAdagrad` on MLX."""
+
+    SPEC = refopt.RiemannianAdagrad
+
+    @declared
+    def __init__(
+        self,
+        learning_rate: Number = 0.01,
+        eps: Number = 1e-10,
+        *,
+        manifold: Manifolds = FLAT,
+        weight_decay: Number = 0.0,
+        stabilize: int | None = None,
+        lr_decay: Number = 0.0,
+        **shared: Unpack[Shared],
+    ) -> None: ...

@@ -1,38 +1,62 @@
 """Riemannian Adam. The step is a multiple of the momentum, which `Manifold.move` makes use of."""
 
+from typing import Unpack
+
 import mlx.core as mx
 
 import refopt
-from mlx_backend.engine.update import Coefficients
-from mlx_backend.kernels.scalars import Scalar, decayed_rate
+from mlx_backend.engine.update import Coefficients, Scalars, Update, implements
 from mlx_backend.manifolds import counterpart
 from mlx_backend.optimizers.base import RuleOptimizer
-from mlx_backend.rules.adam import adam_coefficients
-from mlx_backend.rules.riemannian import stabilized, tangent_gradient
-from mlx_backend.state.fields import Moments
+from mlx_backend.optimizers.hyperparameters import Number
+from mlx_backend.optimizers.signatures import Pair, Shared, declared
+from mlx_backend.rules.coefficients import adam_coefficients, decayed_rate
+from mlx_backend.rules.riemannian import FLAT, Manifolds, stabilized, tangent_gradient
+from mlx_backend.state.moments import Moments
+from mlx_backend.state.numbers import Numbers
+
+
+@implements(refopt.RiemannianAdam)
+class RiemannianAdamUpdate(Update):
+    @staticmethod
+    def coefficients(
+        rule: refopt.RiemannianAdam, numbers: Numbers, lr: mx.array, t: mx.array
+    ) -> Scalars:
+        adam = adam_coefficients(numbers, decayed_rate(lr, numbers, t), t, rule.eps_hat)
+        return adam | {"l2": numbers.weight_decay}
+
+    @staticmethod
+    def update(
+        rule: refopt.RiemannianAdam, coef: Coefficients, x: mx.array, g: mx.array, state: Moments
+    ) -> mx.array:
+        manifold = counterpart(rule.manifold)
+        r, square = tangent_gradient(rule, coef, x, g)
+        m = coef.beta1 * state["exp_avg"] + coef.beta1_rest * r
+        v = state.put("exp_avg_sq", coef.beta2 * state["exp_avg_sq"] + coef.beta2_rest * square)
+        if rule.amsgrad:
+            v = state.put("max_exp_avg_sq", mx.maximum(state["max_exp_avg_sq"], v))
+        x, m = stabilized(rule, state, *manifold.move(x, m, -coef.rate / (mx.sqrt(v) + coef.eps)))
+        state.put("exp_avg", m)
+        return x
 
 
 class RiemannianAdam(RuleOptimizer):
-    """`refopt.RiemannianAdam` on MLX. `RuleOptimizer` has the shared arguments."""
+    """`refopt.RiemannianAdam` on MLX."""
 
     SPEC = refopt.RiemannianAdam
 
-    @staticmethod
-    def coefficients(rule: refopt.RiemannianAdam, lr: mx.array, t: mx.array) -> dict[str, Scalar]:
-        lr = decayed_rate(lr, rule.lr_decay, t)
-        adam = adam_coefficients(lr, t, rule.betas, rule.eps, rule.eps_hat)
-        return adam | {"l2": rule.weight_decay}
-
-    @staticmethod
-    def advance(
-        rule: refopt.RiemannianAdam, k: Coefficients, x: mx.array, g: mx.array, state: Moments
-    ) -> mx.array:
-        manifold = counterpart(rule.manifold)
-        r, square = tangent_gradient(rule, k, x, g)
-        m = k.beta1 * state["exp_avg"] + k.beta1_rest * r
-        v = state.put("exp_avg_sq", k.beta2 * state["exp_avg_sq"] + k.beta2_rest * square)
-        if rule.amsgrad:
-            v = state.put("max_exp_avg_sq", mx.maximum(state["max_exp_avg_sq"], v))
-        x, m = stabilized(rule, state, *manifold.move(x, m, -k.rate / (mx.sqrt(v) + k.eps)))
-        state.put("exp_avg", m)
-        return x
+    @declared
+    def __init__(
+        self,
+        learning_rate: Number = 0.001,
+        betas: Pair = (0.9, 0.999),
+        eps: Number = 1e-8,
+        *,
+        manifold: Manifolds = FLAT,
+        weight_decay: Number = 0.0,
+        stabilize: int | None = None,
+        amsgrad: bool = False,
+        lr_decay: Number = 0.0,
+        eps_hat: bool = False,
+        **shared: Unpack[Shared],
+    ) -> None: ...

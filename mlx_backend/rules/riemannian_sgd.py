@@ -1,40 +1,72 @@
 """Riemannian SGD."""
 
+from typing import Unpack
+
 import mlx.core as mx
 
 import refopt
-from mlx_backend.engine.update import Coefficients
-from mlx_backend.kernels.scalars import Scalar, scalar
+from mlx_backend.engine.update import Coefficients, Scalars, Update, implements
 from mlx_backend.manifolds import counterpart
 from mlx_backend.optimizers.base import RuleOptimizer
-from mlx_backend.rules.riemannian import followed, stabilized, stabilized_point, tangent_gradient
-from mlx_backend.state.fields import Moments
+from mlx_backend.optimizers.hyperparameters import Number
+from mlx_backend.optimizers.signatures import Shared, declared
+from mlx_backend.rules.riemannian import (
+    FLAT,
+    Manifolds,
+    followed,
+    stabilized,
+    stabilized_point,
+    tangent_gradient,
+)
+from mlx_backend.state.moments import Moments
+from mlx_backend.state.numbers import Numbers
 
 
-class RiemannianSGD(RuleOptimizer):
-    """`refopt.RiemannianSGD` on MLX. `RuleOptimizer` has the shared arguments."""
-
-    SPEC = refopt.RiemannianSGD
+@implements(refopt.RiemannianSGD)
+class RiemannianSGDUpdate(Update):
+    SWITCHES = ("momentum",)
 
     @staticmethod
-    def coefficients(rule: refopt.RiemannianSGD, lr: mx.array, t: mx.array) -> dict[str, Scalar]:
-        gain = mx.where(t > 1, scalar(1 - rule.dampening), 1) if rule.dampening else 1.0
-        return {"l2": rule.weight_decay, "momentum": rule.momentum, "gain": gain, "rate": -lr}
+    def coefficients(
+        rule: refopt.RiemannianSGD, numbers: Numbers, lr: mx.array, t: mx.array
+    ) -> Scalars:
+        gain = mx.where((t > 1) & (numbers.momentum != 0), numbers.dampening.rest, 1)
+        return {"l2": numbers.weight_decay, "momentum": numbers.momentum, "gain": gain, "rate": -lr}
 
     @staticmethod
-    def advance(
-        rule: refopt.RiemannianSGD, k: Coefficients, x: mx.array, g: mx.array, state: Moments
+    def update(
+        rule: refopt.RiemannianSGD, coef: Coefficients, x: mx.array, g: mx.array, state: Moments
     ) -> mx.array:
         if not rule.momentum:
-            return stabilized_point(rule, state, followed(rule, k, x, g, k.rate))
+            return stabilized_point(rule, state, followed(rule, coef, x, g, coef.rate))
         manifold = counterpart(rule.manifold)
-        r, _ = tangent_gradient(rule, k, x, g)
-        b = k.momentum * state["velocity"] + k.gain * r
+        r, _ = tangent_gradient(rule, coef, x, g)
+        b = coef.momentum * state["velocity"] + coef.gain * r
         if rule.nesterov:
-            y, _ = manifold.move(x, r + k.momentum * b, k.rate)
+            y, _ = manifold.move(x, r + coef.momentum * b, coef.rate)
             b = manifold.transport(x, y, b)
         else:
-            y, b = manifold.move(x, b, k.rate)
+            y, b = manifold.move(x, b, coef.rate)
         y, b = stabilized(rule, state, y, b)
         state.put("velocity", b)
         return y
+
+
+class RiemannianSGD(RuleOptimizer):
+    """`refopt.RiemannianSGD` on MLX."""
+
+    SPEC = refopt.RiemannianSGD
+
+    @declared
+    def __init__(
+        self,
+        learning_rate: Number = 0.001,
+        momentum: Number = 0.0,
+        *,
+        manifold: Manifolds = FLAT,
+        weight_decay: Number = 0.0,
+        stabilize: int | None = None,
+        dampening: Number = 0.0,
+        nesterov: bool = False,
+        **shared: Unpack[Shared],
+    ) -> None: ...

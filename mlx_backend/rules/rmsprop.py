@@ -1,43 +1,68 @@
 """RMSprop, with the places of eps and of the rate folded into coefficients."""
 
+from typing import Unpack
+
 import mlx.core as mx
 
 import refopt
-from mlx_backend.engine.update import Coefficients
-from mlx_backend.kernels.scalars import Scalar, average, literal
+from mlx_backend.engine.update import Coefficients, Scalars, Update, implements
 from mlx_backend.optimizers.base import RuleOptimizer
-from mlx_backend.rules.weight_decay import decay_coefficients, with_l2
-from mlx_backend.state.fields import Moments
+from mlx_backend.optimizers.hyperparameters import Number
+from mlx_backend.optimizers.signatures import Shared, declared
+from mlx_backend.rules.coefficients import average, weight_decay, with_l2
+from mlx_backend.state.moments import Moments
+from mlx_backend.state.numbers import Numbers
 
 
-class RMSprop(RuleOptimizer):
-    """`refopt.RMSprop` on MLX. `RuleOptimizer` has the shared arguments."""
-
-    SPEC = refopt.RMSprop
+@implements(refopt.RMSprop)
+class RMSpropUpdate(Update):
+    SWITCHES = ("momentum",)
 
     @staticmethod
-    def coefficients(rule: refopt.RMSprop, lr: mx.array, t: mx.array) -> dict[str, Scalar]:
+    def coefficients(rule: refopt.RMSprop, numbers: Numbers, lr: mx.array, t: mx.array) -> Scalars:
         inside, outside = (lr, 1.0) if rule.lr_in_buffer and rule.momentum else (1.0, lr)
         return {
-            **decay_coefficients(rule, lr),
-            **average("alpha", rule.alpha),
-            "eps": rule.eps,
-            "momentum": rule.momentum,
+            **weight_decay(rule, numbers, lr),
+            **average("alpha", numbers.alpha),
+            "eps": numbers.eps,
+            "momentum": numbers.momentum,
             "gain": inside,
             "rate": outside,
         }
 
     @staticmethod
-    def advance(
-        rule: refopt.RMSprop, k: Coefficients, x: mx.array, g: mx.array, state: Moments
+    def update(
+        rule: refopt.RMSprop, coef: Coefficients, x: mx.array, g: mx.array, state: Moments
     ) -> mx.array:
-        g = with_l2(k, x, g)
-        w = state.put("square_avg", k.alpha * state["square_avg"] + k.alpha_rest * g * g)
+        g = with_l2(coef, x, g)
+        w = state.put("square_avg", coef.alpha * state["square_avg"] + coef.alpha_rest * g * g)
         if rule.centered:
-            a = state.put("grad_avg", k.alpha * state["grad_avg"] + k.alpha_rest * g)
-            w = mx.maximum(w - a * a, literal(0, w.dtype))
-        divisor = mx.sqrt(w + k.eps) if rule.eps_inside_root else mx.sqrt(w) + k.eps
+            a = state.put("grad_avg", coef.alpha * state["grad_avg"] + coef.alpha_rest * g)
+            w = mx.maximum(w - a * a, 0)
+        divisor = mx.sqrt(w + coef.eps) if rule.eps_inside_root else mx.sqrt(w) + coef.eps
         if not rule.momentum:
-            return k.keep * x - k.rate * g / divisor
-        b = state.put("velocity", k.momentum * state["velocity"] + k.gain * g / divisor)
-        return k.keep * x - k.rate * b
+            return coef.keep * x - coef.rate * g / divisor
+        b = state.put("velocity", coef.momentum * state["velocity"] + coef.gain * g / divisor)
+        return coef.keep * x - coef.rate * b
+
+
+class RMSprop(RuleOptimizer):
+    """`refopt.RMSprop` on MLX."""
+
+    SPEC = refopt.RMSprop
+
+    @declared
+    def __init__(
+        self,
+        learning_rate: Number = 0.01,
+        alpha: Number = 0.99,
+        eps: Number = 1e-8,
+        *,
+        momentum: Number = 0.0,
+        centered: bool = False,
+        weight_decay: Number = 0.0,
+        decoupled_decay: bool = False,
+        eps_inside_root: bool = False,
+        lr_in_buffer: bool = False,
+        **shared: Unpack[Shared],
+    ) -> None: ...

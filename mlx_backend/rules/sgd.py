@@ -1,40 +1,65 @@
 """SGD, with dampening and the place of the rate folded into coefficients."""
 
+from typing import Unpack
+
 import mlx.core as mx
 
 import refopt
-from mlx_backend.engine.update import Coefficients
-from mlx_backend.kernels.scalars import Scalar, scalar
+from mlx_backend.engine.update import Coefficients, Scalars, Update, implements
 from mlx_backend.optimizers.base import RuleOptimizer
-from mlx_backend.rules.weight_decay import decay_coefficients, with_l2
-from mlx_backend.state.fields import Moments
+from mlx_backend.optimizers.hyperparameters import Number
+from mlx_backend.optimizers.signatures import Shared, declared
+from mlx_backend.rules.coefficients import weight_decay, with_l2
+from mlx_backend.state.moments import Moments
+from mlx_backend.state.numbers import Numbers
 
 
-class SGD(RuleOptimizer):
-    """`refopt.SGD` on MLX. `RuleOptimizer` has the shared arguments."""
-
-    SPEC = refopt.SGD
-    VECTORIZABLE = True
+@implements(refopt.SGD)
+class SGDUpdate(Update):
+    SWITCHES = ("momentum",)
 
     @staticmethod
-    def coefficients(rule: refopt.SGD, lr: mx.array, t: mx.array) -> dict[str, Scalar]:
+    def coefficients(rule: refopt.SGD, numbers: Numbers, lr: mx.array, t: mx.array) -> Scalars:
         inside, outside = (lr, 1.0) if rule.lr_in_buffer and rule.momentum else (1.0, lr)
-        gain: Scalar = inside
-        if rule.dampening:
-            gain = mx.where((t > 1) | rule.damp_first_step, scalar(1 - rule.dampening), 1) * inside
-        return decay_coefficients(rule, lr) | {
-            "momentum": rule.momentum,
+        damped = (
+            numbers.momentum != 0 if rule.damp_first_step else (numbers.momentum != 0) & (t > 1)
+        )
+        gain = mx.where(damped, numbers.dampening.rest, 1) * inside
+        return weight_decay(rule, numbers, lr) | {
+            "momentum": numbers.momentum,
             "gain": gain,
             "lookahead": gain if rule.damp_lookahead else inside,
             "rate": outside,
         }
 
     @staticmethod
-    def advance(
-        rule: refopt.SGD, k: Coefficients, x: mx.array, g: mx.array, state: Moments
+    def update(
+        rule: refopt.SGD, coef: Coefficients, x: mx.array, g: mx.array, state: Moments
     ) -> mx.array:
-        d = g = with_l2(k, x, g)
+        d = g = with_l2(coef, x, g)
         if rule.momentum:
-            b = state.put("velocity", k.momentum * state["velocity"] + k.gain * g)
-            d = k.lookahead * g + k.momentum * b if rule.nesterov else b
-        return k.keep * x - k.rate * d
+            b = state.put("velocity", coef.momentum * state["velocity"] + coef.gain * g)
+            d = coef.lookahead * g + coef.momentum * b if rule.nesterov else b
+        return coef.keep * x - coef.rate * d
+
+
+class SGD(RuleOptimizer):
+    """`refopt.SGD` on MLX."""
+
+    SPEC = refopt.SGD
+
+    @declared
+    def __init__(
+        self,
+        learning_rate: Number = 0.001,
+        momentum: Number = 0.0,
+        weight_decay: Number = 0.0,
+        dampening: Number = 0.0,
+        nesterov: bool = False,
+        *,
+        decoupled_decay: bool = False,
+        damp_first_step: bool = False,
+        damp_lookahead: bool = False,
+        lr_in_buffer: bool = False,
+        **shared: Unpack[Shared],
+    ) -> None: ...

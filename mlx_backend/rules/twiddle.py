@@ -1,56 +1,84 @@
 """The twiddle rule, on a batch of buffers of one shape."""
 
+from typing import Literal, Unpack
+
 import mlx.core as mx
 
 import refopt
-from mlx_backend.engine.clipping import norm
-from mlx_backend.engine.update import Coefficients
-from mlx_backend.kernels.scalars import Scalar
+from mlx_backend.engine.clipping import clip_factor
+from mlx_backend.engine.step import along_first_axis
+from mlx_backend.engine.update import Coefficients, Scalars, Update, implements
+from mlx_backend.kernels.norms import norm
 from mlx_backend.optimizers.base import RuleOptimizer
-from mlx_backend.rules.adam import adam_coefficients
-from mlx_backend.state.fields import Moments
+from mlx_backend.optimizers.hyperparameters import Number
+from mlx_backend.optimizers.signatures import Pair, Shared, declared
+from mlx_backend.rules.coefficients import adam_coefficients
+from mlx_backend.state.moments import Moments
+from mlx_backend.state.numbers import Numbers
 
 
-class Twiddle(RuleOptimizer):
-    """`refopt.Twiddle` on MLX. `RuleOptimizer` has the shared arguments."""
-
-    SPEC = refopt.Twiddle
-
-    @staticmethod
-    def coefficients(rule: refopt.Twiddle, lr: mx.array, t: mx.array) -> dict[str, Scalar]:
-        adam = adam_coefficients(lr, t, rule.betas, rule.eps, corrected=rule.method == "adam")
-        return adam | {"limit": rule.grad_clip, "damping": rule.damping, "tiny": rule.TINY}
+@implements(refopt.Twiddle)
+class TwiddleUpdate(Update):
+    SWITCHES = ("grad_clip",)
 
     @staticmethod
-    def advance(
-        rule: refopt.Twiddle, k: Coefficients, x: mx.array, g: mx.array, state: Moments
+    def coefficients(rule: refopt.Twiddle, numbers: Numbers, lr: mx.array, t: mx.array) -> Scalars:
+        adam = adam_coefficients(numbers, lr, t, corrected=rule.method == "adam")
+        limit = mx.where(numbers.grad_clip > 0, numbers.grad_clip, mx.inf)
+        return adam | {"limit": limit, "damping": numbers.damping}
+
+    @staticmethod
+    def update(
+        rule: refopt.Twiddle, coef: Coefficients, x: mx.array, g: mx.array, state: Moments
     ) -> mx.array:
         def pairs(a: mx.array) -> tuple[mx.array, mx.array]:
             a = a.reshape(*a.shape[: a.ndim - len(state.shape)], -1, 2)
             return a[..., 0], a[..., 1]
 
         def on_circle(re: mx.array, im: mx.array) -> tuple[mx.array, mx.array]:
-            magnitude = mx.maximum(mx.sqrt(re * re + im * im), k.tiny)
+            magnitude = mx.maximum(mx.sqrt(re * re + im * im), rule.TINY)
             return re / magnitude, im / magnitude
 
         def clipped(z: mx.array, axes: int) -> mx.array:
             if not rule.grad_clip:
                 return z
-            return z * (k.limit / mx.maximum(norm(z, axes), k.limit))
+            return z * clip_factor(coef.limit, norm(z, axes))
 
         if rule.method == "sgd" and not rule.on_angles:
-            y = x - k.rate * clipped(g, len(state.shape))
+            y = x - coef.rate * clipped(g, len(state.shape))
             return (
                 mx.stack([*on_circle(*pairs(y))], axis=-1).reshape(x.shape) if rule.project else y
             )
         (re, im), (g_re, g_im) = on_circle(*pairs(x)), pairs(g)
         d = a = clipped(g_im * re - g_re * im, 1)
+        rate, eps = (along_first_axis(value, a.shape) for value in (coef.rate, coef.eps))
         if rule.method == "adam":
-            d = state.put("exp_avg", k.beta1 * state["exp_avg"] + k.beta1_rest * a)
+            d = state.put("exp_avg", coef.beta1 * state["exp_avg"] + coef.beta1_rest * a)
         if rule.method in ("adam", "diag_precond"):
-            v = state.put("exp_avg_sq", k.beta2 * state["exp_avg_sq"] + k.beta2_rest * a * a)
-            d = d / (mx.sqrt(v) + k.eps)
+            v = state.put("exp_avg_sq", coef.beta2 * state["exp_avg_sq"] + coef.beta2_rest * a * a)
+            d = d / (mx.sqrt(v) + eps)
         if rule.method == "gauss_newton":
-            d = a / (a * a + k.damping)
-        cos, sin = mx.cos(k.rate * d), mx.sin(k.rate * d)
+            d = a / (a * a + coef.damping)
+        cos, sin = mx.cos(rate * d), mx.sin(rate * d)
         return mx.stack([re * cos + im * sin, im * cos - re * sin], axis=-1).reshape(x.shape)
+
+
+class Twiddle(RuleOptimizer):
+    """`refopt.Twiddle` on MLX."""
+
+    SPEC = refopt.Twiddle
+
+    @declared
+    def __init__(
+        self,
+        learning_rate: Number = 0.001,
+        method: Literal["sgd", "adam", "diag_precond", "gauss_newton"] = "adam",
+        *,
+        betas: Pair = (0.9, 0.999),
+        eps: Number = 1e-8,
+        grad_clip: Number = 0.0,
+        on_angles: bool = False,
+        project: bool = True,
+        damping: Number = 0.001,
+        **shared: Unpack[Shared],
+    ) -> None: ...

@@ -1,28 +1,43 @@
-"""Which parameters share arrays and counters.
+"""Which parameters share arrays.
 
-A step's cost on small tensors is per graph node and not per element, so they are packed: joined
-into one array, whose state stays joined between steps. A cohort is a set of packs that have
-always stepped together under one rule, and so have one step count.
+Small tensors cost more per dispatch than per element, so they are packed: each field of their
+state is one array, and one kernel steps them all.
 """
 
-import itertools
+import functools
 import math
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import mlx.core as mx
 
 import refopt
+from mlx_backend.kernels.launchers.launcher import SHORTEST_IN_DEVICE_MEMORY
+from mlx_backend.kernels.workarounds import cut
+from mlx_backend.state.fields import Fields, field_layout
 from refopt.arrays import Shape
 
-SMALL = 1 << 15  # elements; copying a larger tensor into a pack costs more than it saves
-PACK_ELEMENTS = 1 << 18  # a pack this large still fits a cache
-STACK_ELEMENTS = 1 << 21  # a whole-tensor rule has many nodes per tensor, so more is worth it
-FEWEST = 8  # members; joining and splitting fewer takes longer than a kernel for each
+WIDEST_POINT = 1 << 13  # a kernel gives a point 32 threads at most, and a graph gives it all
+OWN_PACKS_FROM = 32  # tensors of one shape; a graph steps a stack faster than a mixed pack
+# The table of members, the hyperparameters, the rate, the counts, two norms, the new parameters.
+OTHER_BUFFERS = 7
 
 
-class Member(NamedTuple):
+class Limits(NamedTuple):
+    """The most elements of a tensor that is packed, and of a pack."""
+
+    member: int
+    pack: int
+
+
+IN_ONE_DISPATCH = Limits(1 << 20, 1 << 22)  # a view of one member keeps this many alive
+BY_COPYING = Limits(1 << 15, 1 << 18)  # copying a larger tensor costs more than it saves
+IN_A_STACK = Limits(1 << 21, 1 << 21)  # a whole-tensor rule has many dispatches to share
+
+
+class ParameterInfo(NamedTuple):
     """A parameter, as far as the layout cares.
 
     A `sparse` one has had a RowGradient. Of a `partial` one, other ranks hold the rest.
@@ -36,101 +51,126 @@ class Member(NamedTuple):
     partial: bool = False
 
 
-class Pack(NamedTuple):
-    """Parameters of one dtype that step as one array.
+@dataclass(frozen=True, eq=False)
+class Pack:
+    """Parameters of one dtype whose state is held together.
 
-    One member is that array itself. Members of one shape are stacked along a new first axis,
-    which every rule treats as a batch axis. Members of several shapes are laid end to end.
+    With one member, a field is that member's own array. Members of one shape are stacked along a
+    new first axis. Members of several shapes are flattened and laid end to end.
     """
 
-    members: tuple[Member, ...]
+    members: tuple[ParameterInfo, ...]
 
-    @property
-    def ragged(self) -> bool:
-        """Whether the members differ in shape."""
-        return any(member.shape != self.members[0].shape for member in self.members)
+    @functools.cached_property
+    def shapes(self) -> tuple[Shape, ...]:
+        """The members' shapes."""
+        return tuple(member.shape for member in self.members)
 
-    @property
+    @functools.cached_property
     def size(self) -> int:
         """The number of elements."""
-        return sum(math.prod(member.shape) for member in self.members)
+        return sum(map(math.prod, self.shapes))
 
-    def join(self, arrays: Sequence[mx.array]) -> mx.array:
-        """The members' arrays as one."""
-        if len(arrays) == 1:
-            return arrays[0]
-        if self.ragged:
-            return mx.concatenate([array.flatten() for array in arrays])
-        if not arrays[0].ndim:
-            return mx.stack(list(arrays))
-        return mx.concatenate(list(arrays)).reshape(len(arrays), *arrays[0].shape)
-
-    def split(self, array: mx.array) -> list[mx.array]:
-        """The inverse of `join`, as views."""
-        if len(self.members) == 1:
-            return [array]
-        shapes = [member.shape for member in self.members]
-        if self.ragged:
-            pieces = _cut(array, [math.prod(shape) for shape in shapes])
-            return [piece.reshape(shape) for piece, shape in zip(pieces, shapes, strict=True)]
-        if array.ndim == 1:
-            return [piece.reshape(()) for piece in _cut(array, [1] * len(shapes))]
-        return _cut(array.flatten(0, 1), [array.shape[1]] * len(shapes))
+    def split_fields(self, rule: refopt.Rule[Any], fields: Fields) -> list[Fields]:
+        """Each member's state, as views."""
+        return split_fields(rule, self.shapes, self.members[0].dtype, fields)
 
 
-def _cut(array: mx.array, lengths: list[int]) -> list[mx.array]:
-    """Views of these lengths. MLX splits into ten as one graph node, but into more as one each."""
-    if len(lengths) == 1:
-        return [array]
-    each = -(-len(lengths) // 10)
-    each = 1 if each == 1 else max(each, 10)
-    parts = [lengths[i : i + each] for i in range(0, len(lengths), each)]
-    pieces = mx.split(array, list(itertools.accumulate(map(sum, parts[:-1]))))
-    return [view for piece, part in zip(pieces, parts, strict=True) for view in _cut(piece, part)]
-
-
-class Cohort(NamedTuple):
-    """Packs with one rule, one multiple of the learning rate and one step count."""
+class StepGroup(NamedTuple):
+    """Packs that have one rule and one group, and that got their state at the same time."""
 
     rule: refopt.Rule[Any]
-    lr_scale: float
+    group: int | None
     packs: tuple[Pack, ...]
 
-    @property
-    def members(self) -> list[Member]:
-        """The members of all packs."""
-        return [member for pack in self.packs for member in pack.members]
+
+def is_ragged(shapes: Sequence[Shape]) -> bool:
+    """Whether the shapes differ."""
+    return len(set(shapes)) > 1
 
 
-def packs_of(members: Sequence[Member], rule: refopt.Rule[Any], mixable: bool) -> tuple[Pack, ...]:
-    """Packs for one cohort. They depend on the set of members and not on its order.
+def joined(arrays: Sequence[mx.array], ragged: bool) -> mx.array:
+    """The members' arrays as one."""
+    if len(arrays) == 1:
+        return arrays[0]
+    return (
+        mx.concatenate([array.flatten() for array in arrays]) if ragged else mx.stack(list(arrays))
+    )
 
-    `mixable` says that nothing but the rule needs to know where one tensor ends.
+
+def split(array: mx.array, shapes: Sequence[Shape]) -> list[mx.array]:
+    """The inverse of `joined`, as views."""
+    if len(shapes) == 1:
+        return [array]
+    if array.ndim > 1:
+        return cut(array.flatten(0, 1), [array.shape[1]] * len(shapes))
+    pieces = cut(array, [math.prod(shape) for shape in shapes])
+    return [piece.reshape(shape) for piece, shape in zip(pieces, shapes, strict=True)]
+
+
+def join_fields(shapes: Sequence[Shape], each: Sequence[Fields]) -> Fields:
+    """The state of a pack, from that of its members."""
+    return {name: joined([own[name] for own in each], is_ragged(shapes)) for name in each[0]}
+
+
+def split_fields(
+    rule: refopt.Rule[Any], shapes: Sequence[Shape], dtype: str, fields: Fields
+) -> list[Fields]:
+    """The inverse of `join_fields`. Raises ValueError if the arrays are not of this rule."""
+    layouts = [field_layout(rule, shape, dtype) for shape in shapes]
+    needed = {}
+    for name, (first, _) in layouts[0].items():
+        flat = (sum(math.prod(layout[name][0]) for layout in layouts),)
+        stack = first if len(shapes) == 1 else (len(shapes), *first)
+        needed[name] = flat if is_ragged(shapes) else stack
+    if needed != (found := {name: array.shape for name, array in fields.items()}):
+        raise ValueError(f"it has {found}, but needs {needed}")
+    pieces = {name: split(fields[name], [own[name][0] for own in layouts]) for name in needed}
+    return [{name: views[i] for name, views in pieces.items()} for i in range(len(shapes))]
+
+
+def steps_by_rows(rule: refopt.Rule[Any], shape: Shape) -> bool:
+    """Whether a step ties together no more than a short last axis, so that one kernel can do it."""
+    return rule.elementwise or (rule.coupled_axes == 1 and shape[-1] <= WIDEST_POINT)
+
+
+def packs_of(
+    members: Sequence[ParameterInfo], rule: refopt.Rule[Any], buffers: int | None
+) -> tuple[Pack, ...]:
+    """Packs for one step group. They depend on the set of members and not on its order.
+
+    `buffers` is how many arrays a kernel can bind, if the device has such a limit.
     """
-    one_kernel = rule.elementwise and not rule.narrow_state and rule.rounding == "residual"
-    fewest = FEWEST if one_kernel else 1
-    small, budget = (STACK_ELEMENTS,) * 2 if rule.WHOLE_TENSOR else (SMALL, PACK_ELEMENTS)
+    limits = IN_A_STACK if rule.WHOLE_TENSOR else IN_ONE_DISPATCH if buffers else BY_COPYING
     packs, by_shape = [], defaultdict(list)
-    by_dtype: dict[str, list[Member]] = defaultdict(list)
-    for member in sorted(members):
-        if member.sparse or not 0 < math.prod(member.shape) <= small:
+    mixed: dict[Any, list[ParameterInfo]] = defaultdict(list)
+    for member in sorted(members, key=lambda member: (member.shape[1:], member.shape, member.path)):
+        if member.sparse or not 0 < math.prod(member.shape) <= limits.member:
             packs.append(Pack((member,)))
         else:
             by_shape[member.dtype, member.shape].append(member)
+
+    def chunks(alike: list[ParameterInfo]) -> Iterator[Pack]:
+        most, (_, shape, dtype, *_) = len(alike), alike[0]
+        if buffers and steps_by_rows(rule, shape):
+            # A field is read and written, and a member brings its parameter and its gradient.
+            most = (buffers - OTHER_BUFFERS - 2 * len(field_layout(rule, shape, dtype))) // 2
+        return _chunks(alike, most, limits.pack)
+
     for (dtype, shape), alike in by_shape.items():
-        # Flattening a matrix and restoring it takes as many nodes as its own kernel would.
-        if mixable and len(alike) < fewest and len(shape) < 2:
-            by_dtype[dtype] += alike
+        if len(alike) >= OWN_PACKS_FROM or not steps_by_rows(rule, shape):
+            packs += chunks(alike)
         else:
-            packs += _chunks(alike, budget, fewest)
-    for leftovers in by_dtype.values():
-        packs += _chunks(leftovers, budget, fewest)
-    return tuple(packs)
+            short = bool(buffers) and math.prod(shape) < SHORTEST_IN_DEVICE_MEMORY
+            mixed[dtype, short, shape[-1] if rule.coupled_axes else None] += alike
+    return (*packs, *(pack for alike in mixed.values() for pack in chunks(alike)))
 
 
-def _chunks(members: list[Member], budget: int, fewest: int) -> Iterator[Pack]:
-    """As few packs as the limits allow, with about equally many members each."""
-    elements = Pack(tuple(members)).size
-    count = len(members) if len(members) < fewest else min(len(members), -(-elements // budget))
-    for i in range(count):
-        yield Pack(tuple(members[len(members) * i // count : len(members) * (i + 1) // count]))
+def _chunks(members: list[ParameterInfo], most: int, budget: int) -> Iterator[Pack]:
+    start = elements = 0
+    for end, member in enumerate(members):
+        elements += math.prod(member.shape)
+        if end - start == most or elements > budget:
+            yield Pack(tuple(members[start:end]))
+            start, elements = end, math.prod(member.shape)
+    yield Pack(tuple(members[start:]))

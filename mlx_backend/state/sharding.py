@@ -8,7 +8,8 @@ arrives cut by rows. Either way a checkpoint holds whole tensors, so any number 
 import itertools
 import math
 from collections import defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import replace
 from typing import Any
 
@@ -17,9 +18,9 @@ import mlx.nn as nn
 from mlx.nn.layers.distributed import FullyShardedModule
 
 import refopt
-from mlx_backend.state.fields import RESIDUAL, conformed, decoded
-from mlx_backend.state.packing import Member
-from mlx_backend.state.store import Entry, Ledger
+from mlx_backend.state.fields import RESIDUAL, decoded, stored_fields
+from mlx_backend.state.packing import ParameterInfo
+from mlx_backend.state.store import ParameterState, StateStore
 from refopt import trees
 from refopt.arrays import Array, Shape, zeros
 from refopt.trees import Tree
@@ -38,11 +39,21 @@ class Sharding:
         self.group: Any = group
         if shard_state and group is None:
             self.group = mx.distributed.init()
-        self.cuts = shard_state and self.group.size() > 1
-        self.wholes: dict[str, Member] = {}
+        self.shards_state = shard_state and self.group.size() > 1
+        self.wholes: dict[str, ParameterInfo] = {}
         self.owners: dict[str, int] = {}
         self.wrapped: dict[str, str] = {}
         self.unwrapped: dict[str, str] = {}
+
+    @contextmanager
+    def transaction(self) -> Iterator[None]:
+        """Forget what the block has shared out, if it raises."""
+        wholes, owners = dict(self.wholes), dict(self.owners)
+        try:
+            yield
+        except BaseException:
+            self.wholes, self.owners = wholes, owners
+            raise
 
     def inspect(self, model: Tree) -> None:
         """Find the parts of a model that are under `fully_shard`."""
@@ -51,7 +62,7 @@ class Sharding:
         prefixes = [p for p, m in model.named_modules() if isinstance(m, FullyShardedModule)]
         if not prefixes:
             return
-        if self.cuts:
+        if self.shards_state:
             raise ValueError("fully_shard has sharded the state already: leave shard_state off")
         self.group = self.group or mx.distributed.init()
         for path in trees.flatten(model.parameters()):
@@ -62,9 +73,11 @@ class Sharding:
             if plain != path:
                 self.wrapped[path], self.unwrapped[plain] = plain, path
 
-    def own_members(self, settings: refopt.Optimizer, members: list[Member]) -> list[Member]:
+    def own_members(
+        self, settings: refopt.Optimizer, members: list[ParameterInfo]
+    ) -> list[ParameterInfo]:
         """What this rank steps of these parameters of the model."""
-        shared = [m for m in members if self.cuts or m.path in self.wrapped]
+        shared = [m for m in members if self.shards_state or m.path in self.wrapped]
         if any(member.sparse for member in shared):
             raise ValueError("a parameter whose state is sharded takes no RowGradient")
         if shared:
@@ -72,11 +85,11 @@ class Sharding:
         parts = (self._own_member(m.path) if m.path in self.wholes else m for m in members)
         return [member for member in parts if member]
 
-    def _own_member(self, path: str) -> Member | None:
+    def _own_member(self, path: str) -> ParameterInfo | None:
         part = self.own_part(path, zeros(self.wholes[path].shape))
         return None if part is None else self.wholes[path]._replace(shape=part.shape, partial=True)
 
-    def register(self, settings: refopt.Optimizer, wholes: list[Member]) -> None:
+    def register(self, settings: refopt.Optimizer, wholes: list[ParameterInfo]) -> None:
         """Share these parameters out. Every rank comes to the same result."""
         loads = [0] * self.group.size()
         for path, owner in self.owners.items():
@@ -137,9 +150,9 @@ class Sharding:
         """The path in the model for a path in a checkpoint."""
         return self.unwrapped.get(path, path)
 
-    def whole_shapes(self, ledger: Ledger) -> dict[str, Shape]:
+    def whole_shapes(self, store: StateStore) -> dict[str, Shape]:
         """What a checkpoint would say of the shapes of the parameters that have state."""
-        members = ledger.members | self.wholes
+        members = store.parameters | self.wholes
         return {self.wrapped.get(path, path): member.shape for path, member in members.items()}
 
     def own_part_of_parameter(self, path: str, array: Array) -> Array:
@@ -155,56 +168,57 @@ class Sharding:
             for path, x in leaves.items()
         }
 
-    def gather_entries(self, ledger: Ledger) -> list[Entry]:
+    def gather_states(self, store: StateStore) -> list[ParameterState]:
         """The state of whole parameters. Narrow moments come as floats, since blocks span ranks."""
-        own = {entry.member.path: entry for entry in ledger.entries()}
-        entries = [entry for path, entry in own.items() if path not in self.wholes]
+        own = {state.info.path: state for state in store.unpacked(with_steps=True)}
+        states = [state for path, state in own.items() if path not in self.wholes]
         for path, whole in sorted(self.wholes.items()):
-            rule, entry = ledger.settings.rule_for(path, whole.group)[0], own.get(path)
-            blank = conformed(replace(rule, state_dtype=None), whole.shape, whole.dtype, {})
+            rule, state = store.settings.rule_for(path, whole.group)[0], own.get(path)
+            blank = stored_fields(replace(rule, state_dtype=None), whole.shape, whole.dtype, {})
             parts = [
-                entry
+                state
                 and (
-                    entry.fields[k]
-                    if k == RESIDUAL
-                    else decoded(entry.fields, k, entry.member.shape)
+                    state.fields[k] if k == RESIDUAL else decoded(state.fields, k, state.info.shape)
                 )
                 for k in blank
             ]
             arrays = self.gather([(path, a.shape, a.dtype) for a in blank.values()], parts)
-            count = entry.steps if entry else mx.array(0, mx.uint64)
-            counts = mx.distributed.all_gather(count.reshape(1), group=self.group)
+            count = mx.array([state.steps if state else 0], mx.uint64)
+            counts = mx.distributed.all_gather(count, group=self.group)
             mx.eval(arrays, counts)
             member = whole._replace(path=self.wrapped.get(path, path))
-            count = counts[self.owners.get(path, 0)]
-            entries.append(Entry(member, None, count, dict(zip(blank, arrays, strict=True))))
-        return entries
+            steps: Any = counts[self.owners.get(path, 0)].item()
+            states.append(
+                ParameterState(member, None, steps, dict(zip(blank, arrays, strict=True)))
+            )
+        return states
 
-    def scatter_entries(self, settings: refopt.Optimizer, entries: list[Entry]) -> list[Entry]:
+    def scatter_states(
+        self, settings: refopt.Optimizer, states: list[ParameterState]
+    ) -> list[ParameterState]:
         """This rank's part of the state of whole parameters."""
-        entries = [
-            e._replace(member=e.member._replace(path=self.local_path(e.member.path)))
-            for e in entries
+        states = [
+            e._replace(info=e.info._replace(path=self.local_path(e.info.path))) for e in states
         ]
         self.wholes, self.owners = {}, {}
-        if shared := [e.member for e in entries if self.cuts or e.member.path in self.wrapped]:
+        if shared := [e.info for e in states if self.shards_state or e.info.path in self.wrapped]:
             self.register(settings, shared)
         own = []
-        for entry in entries:
-            member = entry.member
+        for state in states:
+            member = state.info
             if member.path not in self.wholes:
-                own.append(entry)
+                own.append(state)
             elif part := self._own_member(member.path):
                 rule = replace(settings.rule_for(member.path, member.group)[0], state_dtype=None)
-                fields = conformed(rule, member.shape, member.dtype, entry.fields)
+                fields = stored_fields(rule, member.shape, member.dtype, state.fields)
                 # A copy, or the view would keep the whole in memory.
                 fields = {k: self.own_part(member.path, a) * 1 for k, a in fields.items()}
-                own.append(entry._replace(member=part, fields=fields))
+                own.append(state._replace(info=part, fields=fields))
         return own
 
     def on_first_rank(self, action: Callable[[], None]) -> None:
         """Act once for all ranks that share state. All of them wait, and learn of a failure."""
-        if not self.cuts and not self.wrapped:
+        if not self.shards_state and not self.wrapped:
             action()
             return
         done = 0

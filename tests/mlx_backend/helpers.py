@@ -1,11 +1,44 @@
 """What the backend's tests share."""
 
+from contextlib import contextmanager
+
 import mlx.core as mx
 import mlx.nn as nn
 import numpy as np
 from mlx.utils import tree_map
 
-from mlx_backend.state.convert import to_numpy
+from mlx_backend.kernels.device import CPU, SIMULATOR, Device, acting_as
+from mlx_backend.kernels.dtypes import to_numpy
+from mlx_backend.kernels.launchers.gpu import GpuLaunch, Metal
+
+
+class UnfusedLaunch(GpuLaunch):
+    """In place of Metal's kernel, an equal graph that has no gradient of its own either."""
+
+    def _dispatch(self, shapes, *arrays):
+        return self._as_graph(shapes, *map(mx.stop_gradient, arrays))
+
+
+class LazyMetal(Metal):
+    """Unlike the simulator, it takes the path of a real GPU through `mx.compile` and `mx.grad`."""
+
+    def launch(self, kernel, shapes):
+        return UnfusedLaunch(self, kernel, shapes)
+
+
+DEVICES = {
+    "cpu": Device(CPU, is_cpu=True, strict=True),
+    "graph": Device(None, is_cpu=True),
+    "metal-simulator": Device(SIMULATOR, strict=True),
+    "metal": Device(LazyMetal(), strict=True),
+}
+
+
+@contextmanager
+def on(name):
+    """A block in which the backend acts as on this device. Its work is done by the CPU."""
+    with mx.stream(mx.cpu), acting_as(DEVICES[name]):
+        yield
 
 
 def network(seed=0):

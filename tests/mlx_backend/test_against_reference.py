@@ -8,9 +8,10 @@ import mlx_backend as optim
 import refopt
 from conformance.checking import runner
 from conformance.targets import open_targets
-from mlx_backend.state.convert import from_numpy, to_numpy
+from mlx_backend.kernels.dtypes import from_numpy, to_numpy
+from tests.mlx_backend.helpers import on
 
-TARGETS = open_targets("mlx_backend")
+TARGETS = open_targets("mlx_backend") + open_targets("mlx_backend", "metal-simulator")
 CASES = [case for case in runner.select() if case.dtype != "float64"]
 
 
@@ -24,7 +25,8 @@ def test_golden_records(subject):
     assert {r.case.id: r.message for r in results if r.status != "passed"} == {}
 
 
-@settings(max_examples=25)
+@pytest.mark.parametrize("device", ["cpu", "graph", "metal-simulator"])
+@settings(max_examples=15)
 @given(
     st.lists(
         st.sampled_from([(), (0,), (1,), (3,), (7,), (2, 3), (2, 3), (40_000,)]),
@@ -34,7 +36,7 @@ def test_golden_records(subject):
     st.sampled_from([{}, {"max_grad_norm": 1.0}, {"max_tensor_norm": 0.5}]),
     st.integers(0, 99),
 )
-def test_packing_and_coming_and_going_change_nothing(shapes, limits, seed):
+def test_packing_and_coming_and_going_change_nothing(device, shapes, limits, seed):
     rng = np.random.default_rng(seed)
     expected = {
         str(i): rng.standard_normal(shape).astype("f") if shape else np.ones((), "f")
@@ -52,7 +54,8 @@ def test_packing_and_coming_and_going_change_nothing(shapes, limits, seed):
             if rng.random() < share
         }
         expected, state = reference.step(expected, gradients, state)
-        got |= optimizer.apply_gradients({k: from_numpy(g) for k, g in gradients.items()}, got)
+        with on(device):
+            got |= optimizer.apply_gradients({k: from_numpy(g) for k, g in gradients.items()}, got)
     for path, x in expected.items():
         np.testing.assert_allclose(to_numpy(got[path]), x, atol=2e-6, strict=True)
 

@@ -9,6 +9,10 @@ import pytest
 from mlx.utils import tree_flatten, tree_map, tree_unflatten
 
 import mlx_backend as optim
+from mlx_backend.engine.update import Update, implements
+from mlx_backend.manifolds import spec_of
+from mlx_backend.optimizers.signatures import Shared
+from refopt.rule import rules
 from tests.mlx_backend.helpers import module, network, ones_for, snapshot, stepper
 from tests.support import EUCLIDEAN, same_bits
 
@@ -35,17 +39,40 @@ def test_mlx_arguments_keep_their_order_and_its_dialect_their_defaults(name):
         assert np.array_equal(getattr(optimizer, argument.name), argument.default)
 
 
+@pytest.mark.parametrize("name", rules())
+def test_a_signature_shows_every_setting_with_its_default(name):
+    kind, shown = rules()[name], inspect.signature(getattr(optim, name)).parameters
+    specified = dict(inspect.signature(kind).parameters)
+    shared = Shared.__annotations__.keys()
+    assert shown.keys() - {"shared"} | shared & specified.keys() == specified.keys()
+    assert [n for n, p in shown.items() if p.kind is p.POSITIONAL_OR_KEYWORD] == [
+        *kind.__match_args__
+    ]
+    for setting in shown.keys() - {"shared"}:
+        assert spec_of(shown[setting].default) == specified[setting].default
+        assert shown[setting].annotation is not inspect.Parameter.empty
+    assert all(f"{setting}: " in getattr(optim, name).__doc__ for setting in shared)
+    with pytest.raises(TypeError, match=f"{name}.* unexpected keyword argument 'lr'"):
+        getattr(optim, name)(lr=0.1)
+
+
+def test_the_base_class_and_a_second_implementation_are_refused():
+    with pytest.raises(TypeError, match="use a subclass"):
+        optim.RuleOptimizer(0.1)
+    with pytest.raises(ValueError, match="implements SGD already"):
+        implements(rules()["SGD"])(Update)
+
+
 @both_ways
-def test_rates_and_schedules_cause_no_new_trace(compiled):
+def test_a_rate_or_schedule_takes_effect_and_only_a_schedule_traces(compiled):
     model, optimizer = module(w=mx.zeros(2)), optim.SGD(1.0)
     optimizer.init(model)
     step, runs = stepper(optimizer, model, compiled)
     for rate in (1.0, 0, mx.array(0.5)):
         optimizer.learning_rate = rate
         step()
-    plan = list(optimizer._plans.values())
     step()
-    assert model.w[0] == -2 and list(optimizer._plans.values()) == plan
+    assert model.w[0] == -2
     optimizer.learning_rate = optim.linear_schedule(0.0, 8.0, 8)
     step(), step()
     assert (model.w[0], optimizer.learning_rate.item(), optimizer.step) == (-11, 5, 6)

@@ -4,6 +4,9 @@ import pytest
 
 import mlx_backend as optim
 import refopt
+from conformance.checking import runner
+from conformance.targets import open_targets
+from conformance.targets.backend import EXACT_MAPS
 from mlx_backend.manifolds import counterpart
 from tests.mlx_backend.helpers import module, stepper
 from tests.support import MANIFOLDS
@@ -81,3 +84,25 @@ def test_a_start_off_the_manifold_is_refused_or_if_unreadable_projected():
         optimizer.init({"w": mx.zeros(2, mx.bfloat16)})
     stepper(optimizer, model, compiled=True)[0]()
     assert model.w[0].tolist() == pytest.approx([0.6, 0.8], abs=1e-4) and optimizer.step == 1
+
+
+@pytest.fixture(params=["rounded", "cut off"])
+def coarse_products(request, monkeypatch):
+    """Matrix products that see only 11 bits of each number, as some GPUs' do by default."""
+
+    def coarse(a):
+        bits = a.view(mx.uint32) + (0x1000 if request.param == "rounded" else 0)
+        return (bits >> 13 << 13).view(mx.float32)
+
+    addmm = mx.addmm
+    monkeypatch.setattr(mx.array, "__matmul__", lambda a, b: mx.matmul(coarse(a), coarse(b)))
+    monkeypatch.setattr(mx, "addmm", lambda c, a, b, **k: addmm(c, coarse(a), coarse(b), **k))
+
+
+def test_stiefels_maps_are_right_even_with_coarse_products(coarse_products):
+    cases = runner.select(["stiefel/*"], "float32")
+    cases = [case for case in cases if case.request["function"] in EXACT_MAPS]
+    # A CPU's graph does nothing about it, which shows that the products are coarse.
+    for device, status in (("metal-simulator", "passed"), ("cpu", "failed")):
+        results = runner.check(open_targets("mlx_backend", device)[0], cases)
+        assert [result.status for result in results] == [status] * 3

@@ -1,17 +1,14 @@
-"""Walks each step's graph for what Metal lacks. It runs anywhere, so it runs no Metal."""
+"""Walks the graph that Metal would get, for what it lacks and for its cost. No Metal runs."""
 
-from contextlib import nullcontext
 from functools import partial
 
 import mlx.core as mx
-import numpy as np
 import pytest
 
 import mlx_backend as optim
-from benchmarks.graph import as_on_a_gpu, kernels_and_bytes
+from mlx_backend.kernels.counting import cost_of, cost_of_step, metal_graph
 from refopt.trees import flatten
-from tests.mlx_backend.helpers import module
-from tests.support import EUCLIDEAN, RIEMANNIAN, settings_for
+from tests.support import ELEMENTWISE, EUCLIDEAN, RIEMANNIAN, settings_for
 
 CPU_ONLY = {"QRF", "SVD", "Inverse", "Cholesky", "LUF", "Eig", "Eigh"}
 CURVED = [optim.Sphere(), optim.PoincareBall(), optim.Lorentz(), optim.Stiefel()]
@@ -19,15 +16,15 @@ CURVED = [optim.Sphere(), optim.PoincareBall(), optim.Lorentz(), optim.Stiefel()
 
 def lacking_on_metal(function, *arrays):
     """Reading a value inside `function` raises, since the arrays are traced."""
-    nodes, found = [], set()
-    mx.export_function(nodes.append, function, *arrays)
-    primitives = [node for node in nodes if node["type"] == "primitive"]
+    primitives, found = metal_graph(function, *arrays), set()
     assert primitives
     for node in primitives:
         dtypes = [array[2] for array in node["inputs"] + node["outputs"]]
         found |= {node["name"]} & CPU_ONLY | ({"float64"} if mx.float64 in dtypes else set())
         if node["name"].startswith("Scatter") and node["outputs"][0][2].size == 8:
             found.add("64-bit scatter")
+        if node["name"] == "CustomKernel" and node["arguments"][1].count("[[buffer(") > 31:
+            found.add("over 31 buffers")
     return found
 
 
@@ -89,40 +86,76 @@ def test_the_walk_finds_the_named_exceptions():
         assert lacking_on_metal(lambda x: x.astype(mx.float64), mx.ones(1)) == {"float64"}
 
 
-@pytest.mark.parametrize("name", ["SGD", "Lion"])
-def test_only_a_cpu_gets_float64_scalars_for_a_large_step(name):
-    optimizer, x = getattr(optim, name)(**settings_for(name)), mx.ones((300, 300))
-    with as_on_a_gpu(optimizer):
-        assert not lacking_in_step(optimizer, x)
+def cost_per_tensor(make, x):
+    """Dispatches, and bytes as a multiple of reading and writing each array once."""
+    few, more = (cost_of_step(make(), [x * 1 for _ in range(count)]) for count in (2, 4))
+    (optimizer := make()).init(x)
+    state = sum(array.nbytes for array in flatten(optimizer.state["packs"]).values())
+    least = 2 * state + 3 * x.nbytes
+    return (more.dispatches - few.dispatches) / 2, (more.bytes_moved - few.bytes_moved) / 2 / least
 
 
-def cost_per_tensor(name, dtype, setting=nullcontext, **limits):
-    """Kernels, and bytes per element beyond those of the moments."""
-
-    def cost(tensors):
-        model = module(layers=[mx.ones((300, 300), dtype) for _ in range(tensors)])
-        optimizer = getattr(optim, name)(**settings_for(name), **limits)
-        gradients = {"layers": [x * 1 for x in model.layers]}
-        state = [model.state, optimizer.to_device(mx.default_stream(mx.default_device())).state]
-        with setting(optimizer):
-            optimizer.update(model, gradients)
-            mx.eval(state, gradients)
-            update = partial(optimizer.update, model, gradients)
-            kernels, moved = kernels_and_bytes(update, state, gradients)
-        moments = len(optimizer.state["packs"]["p0"].keys() - {"residual"})
-        return np.array([kernels, moved / 300**2 - 8 * moments * tensors])
-
-    return ((cost(8) - cost(4)) / 4).tolist()
+@pytest.mark.parametrize("name", ELEMENTWISE)
+@pytest.mark.parametrize("dtype", [mx.float32, mx.bfloat16, mx.float16], ids=str)
+@pytest.mark.parametrize("state_dtype", [None, "bfloat16", "int8"])
+@pytest.mark.parametrize("rounding", ["residual", "stochastic"])
+def test_a_large_tensor_is_one_dispatch_at_the_least_bytes(name, dtype, state_dtype, rounding):
+    settings = settings_for(name) | {"state_dtype": state_dtype, "rounding": rounding}
+    make, x = partial(getattr(optim, name), **settings), mx.ones((1100, 1001), dtype)
+    assert cost_per_tensor(make, x) == pytest.approx((1, 1), abs=0.001)
 
 
-@pytest.mark.parametrize("name", EUCLIDEAN[:8])
-def test_a_large_step_is_one_kernel_per_tensor_at_the_least_bytes(name):
-    assert cost_per_tensor(name, mx.float32) == pytest.approx([1, 12], abs=0.01)
+@pytest.mark.parametrize("manifold", CURVED[:3], ids=str)
+@pytest.mark.parametrize("name", RIEMANNIAN)
+def test_so_is_a_table_of_points(name, manifold):
+    settings = {"momentum": 0.9, "nesterov": True} if name.endswith("SGD") else {}
+    make = partial(getattr(optim, name), manifold=manifold, stabilize=9, **settings)
+    assert cost_per_tensor(make, manifold.random((110_000, 10))) == pytest.approx((1, 1), abs=0.001)
 
 
-@pytest.mark.parametrize("name", ["SGD", "AdamW", "Lion"])
-def test_on_a_gpu_so_is_a_bfloat16_step_and_clipping_adds_one_read(name):
-    assert cost_per_tensor(name, mx.bfloat16, as_on_a_gpu) == pytest.approx([1, 10], abs=0.01)
-    kernels, moved = cost_per_tensor(name, mx.bfloat16, as_on_a_gpu, max_grad_norm=1.0)
-    # The fold, and the copy of its result. That is an eighth as long, and is folded in turn.
-    assert kernels == 3 and 12 < moved < 15
+def test_clipping_adds_one_read_of_each_gradient():
+    make, x = partial(optim.AdamW, max_grad_norm=1.0), mx.ones((1100, 1001))
+    assert cost_per_tensor(make, x) == pytest.approx((1, 32 / 28), abs=0.001)
+
+
+@pytest.mark.parametrize(
+    ("settings", "most"),
+    [
+        ({}, 45),
+        ({"max_grad_norm": 1.0}, 66),
+        ({"state_dtype": "int8", "amsgrad": True, "max_tensor_norm": 1.0}, 260),
+    ],
+    ids=str,
+)
+def test_small_tensors_of_all_different_shapes_share_dispatches(settings, most):
+    xs = [mx.ones((4 + i % 13, 300 + i)) for i in range(400)]
+    assert cost_of_step(optim.AdamW(**settings), xs).dispatches <= most
+
+
+def test_a_stack_is_gathered_with_few_dispatches():
+    few, many = (
+        cost_of_step(optim.Muon(), [mx.ones((8, 16)) * 1 for _ in range(count)])
+        for count in (9, 87)
+    )
+    # For the parameters and for the gradients: three kernels and a copy of each, in place of one.
+    assert many.dispatches - few.dispatches == 2 * 5
+
+
+def test_a_rows_step_reads_the_tables_in_its_one_kernel():
+    def step(x, indices):
+        optimizer = optim.RiemannianAdam(manifold=optim.PoincareBall())
+        return optimizer.apply_gradients(optim.RowGradient(indices, x[:2]), x)
+
+    graph = metal_graph(step, mx.zeros((77, 5)), mx.array([0, 1]))
+    (kernel,) = (node for node in graph if node["name"] == "CustomKernel")
+    assert [shape for _, shape, _ in kernel["inputs"] if 77 in shape] == [(77, 5), (77, 5), (77, 1)]
+
+
+@pytest.mark.parametrize("pairing", ["halves", "adjacent"])
+@pytest.mark.parametrize("offset", [10**7, mx.array(3), mx.array([1, 2])], ids=str)
+def test_rotary_encoding_is_one_dispatch(pairing, offset):
+    rope = optim.RotaryEncoding(8, pairing=pairing)
+    graph = metal_graph(
+        lambda x: rope(x.swapaxes(1, 2), offset), mx.ones((2, 5, 3, 12), mx.bfloat16)
+    )
+    assert cost_of(graph).dispatches == 1

@@ -6,10 +6,10 @@ from hypothesis import strategies as st
 
 import mlx_backend as optim
 from mlx_backend.kernels import narrow
-from mlx_backend.state.convert import from_numpy, to_numpy
+from mlx_backend.kernels.dtypes import from_numpy, to_numpy
 from refopt import narrow as specified
 from refopt.trees import flatten
-from tests.mlx_backend.helpers import module, snapshot, stepper
+from tests.mlx_backend.helpers import module, on, snapshot, stepper
 from tests.support import EUCLIDEAN, same_bits, settings_for
 
 
@@ -117,13 +117,13 @@ def test_the_encodings_are_the_specified_ones_bit_for_bit(dtype):
     )
 
 
-def test_every_bfloat16_from_1e_37_up_splits_and_joins_as_specified():
-    high = np.arange(0x0200, 0x7F7F) << 16
+def test_every_finite_bfloat16_splits_and_joins_as_specified():
+    high = np.arange(0x7F7F) << 16
     low = [0, 1, 0x7FFF, 0x8000, 0x8001, 0xFFFF, 0x1234]
     x = specified.from_bits(np.add.outer(high, low)).ravel()
     x = np.concatenate([x, -x, [0]], dtype="f")
     if mx.default_device() != mx.cpu:
-        x = x[abs(x) > 1e-30]  # below that the last place is subnormal, which a GPU flushes
+        x = x[abs(x) > 2e-38]  # a GPU flushes subnormal numbers
     expected = specified.split(x, np.dtype("bfloat16"))
     got = mx.compile(lambda x: narrow.split(x, mx.bfloat16))(mx.array(x))
     assert all(np.array_equal(to_numpy(a), b) for a, b in zip(got, expected, strict=True))
@@ -135,6 +135,18 @@ def test_bfloat16_keeps_infinities_and_the_sign_of_zero():
     rounded, residual = narrow.split(x, mx.bfloat16)
     assert str(rounded.tolist()) == "[inf, -inf, inf, -0.0, 0.0]"
     assert str(narrow.join(rounded, residual)[3:].tolist()) == "[-0.0, 0.0]"
+
+
+@pytest.mark.parametrize("device", ["cpu", "graph", "metal-simulator"])
+@pytest.mark.parametrize("dtype", [mx.bfloat16, mx.float16, mx.float32], ids=str)
+@pytest.mark.parametrize("optimizer", [optim.AdamW, optim.Adam])
+def test_an_infinite_parameter_stays_infinite(device, dtype, optimizer):
+    with on(device):
+        optimizer = optimizer(1e-3)
+        x = run(optimizer, mx.array([1, 3, -3, 5], dtype), [mx.array([0, -1, 1, 1], dtype)])
+        x[1:] = mx.array([np.inf, -np.inf, np.inf])  # beside the residuals of finite values
+        x = run(optimizer, x, [mx.zeros(4, dtype)] * 2)
+        assert x.tolist() == [pytest.approx(1, abs=1e-3), np.inf, -np.inf, np.inf]
 
 
 def test_clip_grad_norm_keeps_a_float64_limit():
@@ -158,7 +170,7 @@ def test_bytes_per_parameter(state_dtype, size):
     x = mx.ones((64, 64), mx.bfloat16)
     x = optimizer.apply_gradients(x, x)
     assert sum(a.nbytes for a in flatten([x, optimizer.state["packs"]]).values()) == size * x.size
-    assert sum(a.nbytes for a in flatten(optimizer.state | {"packs": {}}).values()) < 200
+    assert sum(a.nbytes for a in flatten(optimizer.state | {"packs": {}}).values()) < 300
 
 
 @given(

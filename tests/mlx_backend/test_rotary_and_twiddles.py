@@ -5,14 +5,16 @@ import pytest
 
 import mlx_backend as optim
 import refopt
-from tests.mlx_backend.helpers import module
+from tests.mlx_backend.helpers import module, on
 from tests.support import same_bits
 
 
-@pytest.mark.parametrize("offset", [0, 10**5, 10**7, 2**24 + 1])
+@pytest.mark.parametrize("device", ["cpu", "metal-simulator"])
+@pytest.mark.parametrize("offset", [0, -70, 10**5, 10**7, 2**24 + 1])
 @pytest.mark.parametrize("pairing", ["halves", "adjacent"])
-def test_rotary_is_exact_at_any_offset(pairing, offset):
-    exact = refopt.RotaryEncoding(128, pairing=pairing)
+@pytest.mark.parametrize("angles", ["exact", "float32"])
+def test_rotary_is_exact_at_any_offset(angles, pairing, offset, device):
+    exact = refopt.RotaryEncoding(128, pairing=pairing, angles=angles)
     x, (firsts, seconds), angle = (
         np.zeros((64, 128), "f"),
         exact.channels(),
@@ -20,8 +22,40 @@ def test_rotary_is_exact_at_any_offset(pairing, offset):
     )
     x[:, firsts], x[:, seconds] = np.cos(angle), np.sin(angle)
     for given in (offset, mx.array(offset)):
-        got = optim.RotaryEncoding(128, pairing=pairing)(mx.array(x), offset=given)
-        assert abs(np.array(got) - exact(x.astype(float), offset)).max() < 1e-6
+        with on(device):
+            got = optim.RotaryEncoding(128, pairing=pairing, angles=angles)(mx.array(x), given)
+        assert abs(np.array(got) - exact(x.astype(float), offset)).max() < 3e-7
+
+
+@pytest.mark.parametrize("dtype", [mx.float32, mx.bfloat16, mx.float16], ids=str)
+def test_the_rotary_kernel_reads_views_of_any_strides(dtype):
+    rope = optim.RotaryEncoding(8, pairing="halves", attention_factor=1.25)
+    x, offsets = mx.random.normal((2, 5, 3, 24)).astype(dtype), mx.array([9, 0, 4000, 0])[::2]
+    for view in (
+        x[..., :12].swapaxes(1, 2),
+        x[::-1, :, 0, ::-2],
+        mx.broadcast_to(x[0, 0, 0, :12], (2, 1, 12)),
+    ):
+        with on("metal-simulator"):
+            got = rope(view, offsets)
+        with on("graph"):
+            assert got.dtype == dtype and mx.allclose(got, rope(view, offsets), 0, 1e-6)
+
+
+def test_the_rotary_kernel_has_the_derivatives_and_the_vmap_of_the_graph():
+    rope = optim.RotaryEncoding(8, pairing="adjacent", attention_factor=1.25)
+    x, results = mx.random.normal((2, 5, 12)), []
+
+    def loss(x):
+        return (rope(x, 7) * mx.arange(12)).sin().sum()
+
+    for device in ("metal", "graph"):
+        with on(device):
+            bend = mx.grad(lambda x: mx.grad(loss)(x).square().sum())
+            ways = [mx.compile(mx.grad(loss)), mx.vmap(loss), mx.vmap(mx.grad(loss)), bend]
+            results.append([way(x) for way in ways] + mx.jvp(loss, [x], [x])[1])
+    for got, expected in zip(*results, strict=True):
+        np.testing.assert_allclose(got, expected, atol=1e-5 * abs(expected).max().item())
 
 
 @pytest.mark.parametrize("traditional", [False, True])

@@ -7,8 +7,8 @@ from hypothesis import strategies as st
 
 import mlx_backend as optim
 import refopt
-from mlx_backend.state.convert import from_numpy, to_numpy
-from tests.mlx_backend.helpers import module, snapshot, stepper
+from mlx_backend.kernels.dtypes import from_numpy, to_numpy
+from tests.mlx_backend.helpers import module, on, snapshot, stepper
 from tests.support import same_bits
 
 
@@ -33,6 +33,31 @@ def test_any_rows_match_the_reference(batches, dtype):
         x, state = reference.step(x, refopt.RowGradient(*arrays), state)
         got = optimizer.apply_gradients(optim.RowGradient(*map(from_numpy, arrays)), got)
     np.testing.assert_allclose(to_numpy(got).astype(float), x.astype(float), atol=1e-6)
+
+
+@pytest.mark.parametrize("device", ["cpu", "graph", "metal-simulator"])
+@pytest.mark.parametrize(
+    ("rule", "settings", "shape", "dtype"),
+    [
+        ("RiemannianAdam", {"manifold": refopt.PoincareBall()}, (9, 5), "float32"),
+        ("RiemannianSGD", {"manifold": refopt.Lorentz(), "momentum": 0.5}, (9, 2, 3), "float32"),
+        ("RiemannianAdagrad", {"manifold": refopt.Sphere()}, (9, 70), "float32"),
+        ("Adam", {"max_tensor_norm": 1.0}, (9,), "float32"),
+        ("SGD", {"rounding": "stochastic"}, (9, 2, 3), "bfloat16"),
+    ],
+)
+def test_rows_of_any_shape_step_in_a_kernel(device, rule, settings, shape, dtype):
+    rng, optimizer = np.random.default_rng(0), getattr(optim, rule)(0.125, **settings)
+    start = settings["manifold"].random(shape, rng) if "manifold" in settings else np.ones(shape)
+    x, state = start.astype(dtype), refopt.OptimizerState()
+    got = from_numpy(x)
+    for indices in ([7, 2, 7, 0], [8], [2, 3, 3, 3, 1]):
+        arrays = np.array(indices), (rng.integers(-99, 99, (len(indices), *shape[1:])) / 256)
+        x, state = optimizer.settings.step(x, refopt.RowGradient(*arrays), state)
+        with on(device):
+            got = optimizer.apply_gradients(optim.RowGradient(*map(from_numpy, arrays)), got)
+    assert optimizer.kernels == device
+    np.testing.assert_allclose(to_numpy(got).astype(float), x.astype(float), atol=2e-6)
 
 
 @pytest.mark.parametrize("bad", [-1, 4, 2**32])

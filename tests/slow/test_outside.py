@@ -1,10 +1,13 @@
 """The product as a user has it: installed, and used from another folder."""
 
 import json
+import os
 import shutil
 import subprocess
 import sys
 from pathlib import Path
+
+import pytest
 
 from tests.pages import ROOT
 
@@ -19,13 +22,26 @@ optimizer: optim.AdamW = optim.AdamW.like("mlx", 1e-3, max_grad_norm=1.0)
 optimizer.learning_rate = 0.5
 norm: mx.array = optimizer.grad_norm + optim.PoincareBall().distance(mx.zeros(2), mx.zeros(2))
 state.exp_avgg  # type: ignore[attr-defined]
+optim.AdamW(optim.cosine_decay(0.1, 9), (0.9, mx.array(0.99)), groups=[optim.Group("*.bias")])
+optim.AdamW(0.1, weight_decai=0.1)  # type: ignore[call-arg]
+optim.SGD(0.1, state_dtype="int4")  # type: ignore[arg-type]
 optimizer.save(7)  # type: ignore[arg-type]
 """
 
 
-def test_the_whole_check_passes(tmp_path):
-    subprocess.run([REFOPT, "check", "--json", "report"], cwd=tmp_path, check=True)
-    assert json.loads((tmp_path / "report").read_text())["passed"] > 800
+@pytest.mark.parametrize(
+    ("words", "kernels", "says", "passes"),
+    [
+        ([], "", "generated kernels", 1100),
+        ([], "graph", "MLX's graph", 1100),
+        (["--device", "metal-simulator"], "", "a simulation", 550),
+    ],
+)
+def test_the_whole_check_passes(tmp_path, words, kernels, says, passes):
+    command, env = [REFOPT, "check", "--json", "report", *words], {"REFOPT_KERNELS": kernels}
+    printed = subprocess.check_output(command, cwd=tmp_path, env=os.environ | env, text=True)
+    assert says in printed and ("generated kernels" in printed) == (not kernels)
+    assert json.loads((tmp_path / "report").read_text())["passed"] > passes
 
 
 def test_a_users_script_type_checks(tmp_path):

@@ -1,20 +1,16 @@
-"""Rotary position encoding whose angles are exact at any position, without float64.
-
-Each frequency is held as a 64-bit fraction of a turn. Its product with a position wraps around
-just where whole turns drop out, and the top 32 bits are the angle that is left.
-"""
+"""The module that stands where `nn.RoPE` does. A GPU runs its kernel, and a CPU its graph."""
 
 import copy
-import math
 from collections.abc import Mapping
 from typing import Any, Self
 
 import mlx.core as mx
 import mlx.nn as nn
-import numpy as np
 
 import refopt
-from mlx_backend.kernels.scalars import scalar
+from mlx_backend.kernels import device
+from mlx_backend.rotary.angles import cos_and_sin, speeds_of, turned
+from mlx_backend.rotary.kernel import Turning, rotation
 from refopt.arrays import Array
 from refopt.records.files import FilePath, blaming, read_item
 
@@ -46,44 +42,40 @@ class RotaryEncoding(nn.Module):
 
     def _adopt(self, spec: refopt.RotaryEncoding) -> Self:
         self.spec = spec
-        fractions = [int(turns % 1 * 2**64) % 2**64 for turns in spec.theta / (2 * math.pi)]
         exact = spec.angles == "exact"
-        speeds = np.array(fractions, np.uint64) if exact else spec.theta.astype(np.float32)
         # Held outside the module's dict: they are constants, and no part of `model.state`.
-        vars(self)["_speeds"] = mx.array(speeds)
+        vars(self)["_turning"] = Turning(
+            tuple(spec.theta), spec.pairing, exact, spec.attention_factor
+        )
+        vars(self)["_speeds"] = speeds_of(spec.theta, exact)
         positions = mx.arange(len(spec.freq_complex), dtype=mx.int64) + mx.array(spec.start_offset)
-        vars(self)["_table"] = self._turns(positions)
+        vars(self)["_table"] = _turns(positions, self._speeds, mx.array(spec.attention_factor))
         mx.eval(self._table)
         return self
-
-    def _turns(self, positions: mx.array) -> tuple[mx.array, mx.array]:
-        """The cosine and sine of each pair's angle, times the attention factor."""
-        if self.spec.angles == "exact":
-            phase = positions.astype(mx.uint64)[..., None] * self._speeds
-            # As a signed number, the angle lies within ±π, where float32 is finest.
-            turn = (phase >> 32).astype(mx.uint32).astype(mx.int32).astype(mx.float32)
-            angle = turn * scalar(2 * math.pi / 2**32)
-        else:
-            angle = positions.astype(mx.float32)[..., None] * self._speeds
-        factor = scalar(self.spec.attention_factor)
-        return factor * mx.cos(angle), factor * mx.sin(angle)
 
     def __call__(self, x: mx.array, offset: int | mx.array = 0) -> mx.array:
         """x with its first row at the position `offset`, or at one offset per batch row."""
         spec = self.spec
         if not mx.issubdtype(x.dtype, mx.floating):
             raise TypeError(f"x has dtype {x.dtype}; expected floats")
-        if isinstance(offset, int) and x.ndim > 1:
-            row = offset - spec.start_offset
-            if row >= 0 and row + x.shape[-2] <= len(spec.freq_complex):
-                spec.check_call(x.shape, (), True)
-                cos, sin = self._table
-                rows = slice(row, row + x.shape[-2])
-                return _rotate(x, cos[rows], sin[rows], spec.pairing)
-        offset = mx.array(offset)
-        spec.check_call(x.shape, offset.shape, mx.issubdtype(offset.dtype, mx.integer))
-        start = offset.astype(mx.int64).reshape(offset.shape + (1,) * (x.ndim - 2) * offset.ndim)
-        return _rotate(x, *self._turns(start + mx.arange(x.shape[-2])), spec.pairing)
+        offsets = offset if isinstance(offset, mx.array) else mx.array(offset)
+        spec.check_call(x.shape, offsets.shape, mx.issubdtype(offsets.dtype, mx.integer))
+        if (y := self._by_kernel(x, offsets)) is not None:
+            return y
+        row = offset - spec.start_offset if isinstance(offset, int) else -1
+        if row >= 0 and row + x.shape[-2] <= len(spec.freq_complex):
+            cos, sin = (table[row : row + x.shape[-2]] for table in self._table)
+            return _rotate(x, cos, sin, spec.pairing)
+        return _rotate_at(x, offsets, self._speeds, mx.array(spec.attention_factor), spec.pairing)
+
+    def _by_kernel(self, x: mx.array, offsets: mx.array) -> mx.array | None:
+        # A CPU's kernel would have to wait for x, in the middle of a model's graph.
+        here = device.current()
+        launcher = None if here.is_cpu or not x.size else here.launcher_for([x, offsets])
+        rotate = launcher and rotation(
+            launcher, self._turning, x.shape, x.dtype, offsets.size, offsets.dtype
+        )
+        return rotate(x, offsets.reshape(-1)) if rotate else None
 
     @property
     def theta(self) -> Array:
@@ -126,6 +118,21 @@ class RotaryEncoding(nn.Module):
         return f"{self.spec.dims}, pairing={self.spec.pairing!r}"
 
 
+def _turns(positions: mx.array, speeds: mx.array, factor: mx.array) -> tuple[mx.array, mx.array]:
+    """The cosine and sine of each pair's angle, times the attention factor."""
+    cos, sin = cos_and_sin(positions[..., None], speeds)
+    return factor * cos, factor * sin
+
+
+@mx.compile
+def _rotate_at(
+    x: mx.array, offsets: mx.array, speeds: mx.array, factor: mx.array, pairing: str
+) -> mx.array:
+    shape = offsets.shape + (1,) * (x.ndim - 2) * offsets.ndim
+    positions = offsets.astype(mx.int64).reshape(shape) + mx.arange(x.shape[-2])
+    return _rotate(x, *_turns(positions, speeds, factor), pairing)
+
+
 @mx.compile
 def _rotate(x: mx.array, cos: mx.array, sin: mx.array, pairing: str) -> mx.array:
     """One kernel over x, x with the channels of each pair exchanged, and two small tables."""
@@ -133,6 +140,6 @@ def _rotate(x: mx.array, cos: mx.array, sin: mx.array, pairing: str) -> mx.array
     axis, split = (-1, (pairs, 2)) if pairing == "adjacent" else (-2, (2, pairs))
     turning = mx.unflatten(x[..., : 2 * pairs], -1, split)
     exchanged = turning[..., ::-1] if axis == -1 else turning[..., ::-1, :]
-    y = turning * mx.expand_dims(cos, axis) + exchanged * mx.stack([-sin, sin], axis=axis)
-    y = y.astype(x.dtype).flatten(-2)
+    y = turned(turning, exchanged, mx.expand_dims(cos, axis), mx.stack([-sin, sin], axis=axis))
+    y = y.flatten(-2)
     return y if y.shape == x.shape else mx.concatenate([y, x[..., 2 * pairs :]], axis=-1)

@@ -1,0 +1,106 @@
+"""A step as MLX's own operations, on a whole pack at once. This works everywhere."""
+
+import math
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import mlx.core as mx
+import numpy as np
+
+from mlx_backend.engine.rows import Rows
+from mlx_backend.engine.step import Switches, along_first_axis, coefficients, stepped
+from mlx_backend.engine.update import Coefficients
+from mlx_backend.kernels import narrow
+from mlx_backend.kernels.dtypes import dtype_name
+from mlx_backend.kernels.norms import norm
+from mlx_backend.kernels.stacking import stacked
+from mlx_backend.kernels.workarounds import fusion_barrier
+from mlx_backend.state.fields import Fields
+from mlx_backend.state.moments import Moments
+from mlx_backend.state.packing import is_ragged, join_fields, joined, split, split_fields
+from refopt.arrays import Shape
+
+Scalars = dict[str, mx.array]  # each is 0-d, or has a value for every slot of the counts
+STEP, ACCEPTED = "step number", "is accepted"  # their keys beside the coefficients
+
+
+def scalars_of(
+    switches: Switches, vector: mx.array, learning_rate: mx.array, before: mx.array, grad_norm: Any
+) -> Scalars:
+    """The coefficients and the step numbers, given the count or counts `before` the step."""
+    t = before + 1
+    named = coefficients(switches, vector, learning_rate, t, grad_norm) | {STEP: t}
+    return {name: fusion_barrier(value) for name, value in named.items()}
+
+
+class GraphStep(NamedTuple):
+    """The step of any pack of these shapes."""
+
+    switches: Switches
+    shapes: tuple[Shape, ...]
+
+    @property
+    def is_flat(self) -> bool:
+        """Whether the members differ in shape, and nothing needs to know where one of them ends."""
+        rule = self.switches.rule
+        plain = rule.elementwise and not rule.narrow_state and rule.rounding == "residual"
+        return plain and not self.switches.clipping.max_tensor_norm and is_ragged(self.shapes)
+
+    def slots(self, first: int) -> mx.array:
+        """The slots that pick each member's scalars, or in a flat pack each element's."""
+        slots = np.arange(first, first + len(self.shapes), dtype=np.int32)
+        if self.is_flat:
+            return mx.array(np.repeat(slots, list(map(math.prod, self.shapes))))
+        return mx.array(slots if len(slots) > 1 else slots[0])
+
+    def together(self, arrays: Sequence[mx.array]) -> mx.array:
+        """The members' arrays as one, laid out as their state is."""
+        ragged = is_ragged(self.shapes)
+        return joined(arrays, ragged) if ragged or len(arrays) == 1 else stacked(arrays)
+
+    def __call__(
+        self, xs: list[mx.array], gs: list[mx.array], fields: Fields, scalars: Scalars, slots: Any
+    ) -> tuple[list[mx.array], Fields]:
+        """The members' new parameters, and the pack's new fields."""
+        if self.is_flat or not is_ragged(self.shapes):
+            x, g = self.together(xs), self.together(gs)
+            shape = x.shape if self.is_flat else self.shapes[0]
+            slots = along_first_axis(slots, x.shape)
+            x, fields = _step(self.switches, shape, x, g, fields, scalars, slots)
+            return split(x, self.shapes), fields
+        each = split_fields(self.switches.example, self.shapes, dtype_name(xs[0].dtype), fields)
+        results = [
+            _step(self.switches, x.shape, x, g, own, scalars, slots[i])
+            for i, (x, g, own) in enumerate(zip(xs, gs, each, strict=True))
+        ]
+        return [x for x, _ in results], join_fields(self.shapes, [own for _, own in results])
+
+
+def step_rows(
+    switches: Switches, table: mx.array, rows: Rows, fields: Fields, scalars: Scalars, slot: int
+) -> tuple[mx.array, Fields]:
+    """The new values of a table's rows and of their fields."""
+    x, own = table[rows.indices], {name: array[rows.indices] for name, array in fields.items()}
+    accepted = rows.usable & scalars.get(ACCEPTED, True)
+    return _step(switches, x.shape, x, rows.values, own, scalars | {ACCEPTED: accepted}, slot, rows)
+
+
+def _step(
+    switches: Switches,
+    shape: Shape,
+    x: mx.array,
+    g: mx.array,
+    fields: Fields,
+    scalars: Scalars,
+    slots: Any,
+    rows: Rows | None = None,
+) -> tuple[mx.array, Fields]:
+    own = {name: value[slots] if value.ndim else value for name, value in scalars.items()}
+    t, accepted = own.pop(STEP), own.pop(ACCEPTED, None)
+    # The repeats of a row must round alike.
+    index = narrow.indices(shape)[rows.rank] if rows else narrow.indices(shape)
+    size = None
+    if switches.clipping.max_tensor_norm:
+        size = norm(rows.counted if rows else g, len(shape)).astype(mx.float32)
+    state = Moments(shape, fields, t, index)
+    return stepped(switches, Coefficients(**own), state, x, g, size, accepted)

@@ -1,0 +1,181 @@
+"""One step along a route: measure the gradients, step each pack, and store everything at once."""
+
+import functools
+import operator
+from typing import Any, NamedTuple
+
+import mlx.core as mx
+
+from mlx_backend.engine import cpu
+from mlx_backend.engine.checks import check_gradient
+from mlx_backend.engine.graph_runner import GraphRunner
+from mlx_backend.engine.kernel_runner import KernelRunner
+from mlx_backend.engine.routes import Route, Stop
+from mlx_backend.engine.rows import Rows, refuse_outside, summed, with_rows
+from mlx_backend.engine.step import is_finite
+from mlx_backend.engine.trees import Pairs
+from mlx_backend.kernels import device
+from mlx_backend.kernels.norms import joint_norm
+from mlx_backend.kernels.workarounds import try_eval
+from mlx_backend.state.fields import Fields
+from mlx_backend.state.store import StateStore
+from refopt.trees import naming
+
+
+class Rates(NamedTuple):
+    """The learning rate and the vectors of numbers for this step, after any schedules."""
+
+    learning_rate: mx.array
+    numbers: list[mx.array]
+
+
+class OneStep:
+    """Call `start`, `finish` and `commit`. Only the first raises, and only the last takes effect.
+
+    Attributes:
+        totals: The new value of each entry of the state that does not belong to a pack.
+        kernels: What the packs ran: a launcher's name, or "graph" if none had a kernel.
+    """
+
+    def __init__(
+        self,
+        store: StateStore,
+        route: Route,
+        rates: Rates,
+        place: device.Place | None,
+        pairs: Pairs,
+    ) -> None:
+        self.state, self.clipping, self.route = store.state, store.settings.clipping, route
+        self.place, self.kernels = place, "graph"
+        self.totals: dict[str, Any] = rates._asdict()
+        self._fields: dict[str, Fields] = {}
+        if not self.clipping.skips:
+            self._count(taken=1)  # now, so that a CPU evaluates it together with the inputs
+        here = device.current()
+        self._needs_values = bool(here.launcher and not here.launcher.traceable)
+        self._launcher = here.launcher_for(self._inputs(pairs) if self._needs_values else [])
+        self._generated = KernelRunner(self._launcher, self.state, self.totals)
+        is_traced = self._needs_values and not self._launcher
+        all_alike = is_traced and here.is_cpu and store.counts_agree
+        self._graph = GraphRunner(route, self.state, self.totals, all_alike)
+        self._streams = functools.partial(cpu.streams_for, place) if here.is_cpu else None
+
+    def _inputs(self, pairs: Pairs) -> list[mx.array]:
+        """All that the step reads. Every rank has the same gradients here, in the same order."""
+        state, totals = self.state, self.totals
+        arrays = [totals.get(name, state[name]) for name in ("step", "counts", "learning_rate")]
+        arrays += totals["numbers"]
+        for stop in self.route.stops:
+            arrays += state["packs"][stop.name].values()
+        return arrays + pairs.arrays()
+
+    def start(self, xs: list[Any], gs: list[Any], ranks: Any) -> None:
+        """Measure the gradients, count the step, and step the rows of any RowGradients."""
+        self._xs, self._gs = xs, gs + self.route.stand_in_gs
+        self._dense = [stop for stop in self.route.stops if not stop.has_rows]
+        sparse = self._summed_rows()
+        self._with_kernel = [stop for stop in self._dense if self._generated.can_step(stop)]
+        if self.clipping.measures:
+            self._measure(sparse, ranks)
+        self._new_rows = {stop: self._stepped_rows(stop, rows) for stop, rows in sparse.items()}
+        if sparse:
+            self._check_rows(sparse)
+
+    def _check_rows(self, sparse: dict[Stop, Rows]) -> None:
+        """Raise for an index out of range, or count it where values cannot be read."""
+        outside = [rows.outside for rows in sparse.values()]
+        # A graph that both gathers from a table and scatters into it copies the whole table.
+        if not try_eval([*self._new_rows.values(), outside]):
+            skipped = sum(count.astype(mx.uint64) for count in outside)
+            self.totals["skipped_rows"] = self.state["skipped_rows"] + skipped
+            return
+        mx.synchronize()  # until then, the finished work may still hold the tables
+        for stop, rows in sparse.items():
+            with naming(stop.pack.members[0].path):
+                refuse_outside(rows, stop.pick(self._gs)[0].indices, stop.pack.shapes[0][0])
+
+    def _summed_rows(self) -> dict[Stop, Rows]:
+        for position in self.route.row_positions:
+            with naming(self.route.paths[position]):
+                check_gradient(self._xs[position], self._gs[position])
+        given = ((stop, self._gs[stop.positions[0]]) for stop in self.route.stops if stop.has_rows)
+        return {
+            stop: summed(g.indices, g.values, stop.pack.shapes[0][0])
+            for stop, g in given
+            if g.values.size
+        }
+
+    def _measure(self, sparse: dict[Stop, Rows], ranks: Any) -> None:
+        norm = self.totals["grad_norm"] = self._norm(sparse, ranks)
+        if self.clipping.skips:
+            self._count(taken := is_finite(norm))
+            self.totals["skipped_steps"] = self.state["skipped_steps"] + ~taken
+        if self._needs_values and self._launcher:
+            mx.async_eval(self.totals)  # every rank joins the others here, even one without packs
+
+    def _norm(self, sparse: dict[Stop, Rows], ranks: Any) -> mx.array:
+        whole: list[mx.array] = [rows.counted for rows in sparse.values()]
+        partial: list[mx.array] = []
+        for stop in self._dense:
+            gs = stop.gradients(self._gs)
+            if self.clipping.max_tensor_norm and self._generated.can_step(stop):
+                gs = [self._generated.measure_each(stop, gs)]
+            elif not self._launcher:
+                gs = [self._graph.together(stop, gs)]
+            (partial if stop.pack.members[0].partial else whole).extend(gs)
+        if ranks is not None:
+            own = joint_norm(partial, self._launcher).astype(mx.float32).reshape(1)
+            whole.append(mx.distributed.all_gather(own, group=ranks))
+        return joint_norm(whole, self._launcher).astype(mx.float32)
+
+    def _count(self, taken: mx.array | int) -> None:
+        state, totals = self.state, self.totals
+        stepping = self.route.stepping & taken if self.clipping.skips else self.route.stepping
+        totals["step"], counts = state["step"] + taken, state["counts"]
+        if self.route.sharing is not None:
+            counts = mx.where(self.route.sharing & stepping, state["step"], counts)
+        totals["counts"] = counts + stepping
+
+    def _stepped_rows(self, stop: Stop, rows: Rows) -> tuple[mx.array, mx.array, Fields]:
+        table = self._xs[stop.positions[0]]
+        if new := self._generated.step_rows(stop, table, rows):
+            self.kernels = self._generated.name
+        return rows.indices, *(new or self._graph.step_rows(stop, table, rows))
+
+    def finish(self, owners: Pairs | None) -> list[mx.array]:
+        """The new parameters. With `owners`, the old ones will be replaced and are not needed."""
+        packs, with_kernel = self.state["packs"], self._with_kernel
+        claimed = {}
+        if self._launcher is device.CPU:
+            claimed = cpu.claim_memory(with_kernel, packs, owners)
+        new = self._xs + self.route.stand_in_xs
+        results = {}
+        for stop in with_kernel:
+            self.kernels = self._generated.name
+            own = stop.pick(new), stop.gradients(self._gs)
+            results[stop] = self._generated.step(stop, *own, claimed.get(stop))
+        if graphs := [stop for stop in self._dense if stop not in results]:
+            size = sum(stop.pack.size for stop in graphs)
+            streams = self._streams(size) if self._streams else [None]
+            for stop in graphs:
+                own = stop.pick(new), stop.gradients(self._gs)
+                results[stop] = self._graph.step(stop, *own, streams[stop.number % len(streams)])
+        for stop, (indices, x, fields) in self._new_rows.items():
+            tables = {
+                name: with_rows(a, indices, fields[name]) for name, a in packs[stop.name].items()
+            }
+            results[stop] = [with_rows(stop.pick(new)[0], indices, x)], tables
+        for stop, (xs, self._fields[stop.name]) in results.items():
+            for position, x in zip(stop.positions, xs, strict=True):
+                new[position] = x
+        return new[: len(self._xs)]
+
+    def commit(self, *also: Any) -> None:
+        """No Python runs between these calls, so Ctrl-C comes before all of them or after."""
+        actions: list[Any] = [
+            *self._generated.pending(cpu.threads_for(self.place)),
+            functools.partial(self.state["packs"].update, self._fields),
+            functools.partial(self.state.update, self.totals),
+            *also,
+        ]
+        list(map(operator.call, actions))

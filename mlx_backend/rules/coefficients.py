@@ -1,0 +1,51 @@
+"""Coefficients and terms that several rules share."""
+
+from typing import Any
+
+import mlx.core as mx
+
+from mlx_backend.engine.update import Coefficients, Scalars
+from mlx_backend.state.numbers import Decay, Numbers
+
+
+def average(name: str, decay: Decay) -> Scalars:
+    """The two weights of a moving average, as `name` and `name_rest`."""
+    return {name: decay.kept, f"{name}_rest": decay.rest}
+
+
+def bias_correction(beta: Decay, t: mx.array) -> mx.array:
+    """1 − beta^t. Subtracting the power would lose up to three of float32's seven digits."""
+    return -mx.expm1(t * mx.log1p(-beta.rest))
+
+
+def decayed_rate(lr: mx.array, numbers: Numbers, t: mx.array) -> mx.array:
+    """lr / (1 + (t − 1) · lr_decay)"""
+    return lr / (1 + (t - 1) * numbers.lr_decay)
+
+
+def weight_decay(rule: Any, numbers: Numbers, lr: mx.array) -> Scalars:
+    """Decoupled decay is x ← keep · x, and coupled decay is g ← g + l2 · x."""
+    if getattr(rule, "decoupled_decay", True):
+        return {"keep": 1 - lr * numbers.weight_decay}
+    return {"keep": 1.0, "l2": numbers.weight_decay}
+
+
+def with_l2(coef: Coefficients, x: mx.array, g: mx.array) -> mx.array:
+    """The gradient after coupled decay. Without decay, an infinite x must not make it NaN."""
+    return mx.where(coef.l2 == 0, g, g + coef.l2 * x) if hasattr(coef, "l2") else g
+
+
+def adam_coefficients(
+    numbers: Numbers, lr: mx.array, t: mx.array, eps_hat: bool = False, corrected: bool = True
+) -> Scalars:
+    """With these, lr · (m / c1) / (√(v / c2) + eps) is rate · m / (√v + eps)."""
+    beta1, beta2 = numbers.betas
+    c1, c2 = (bias_correction(beta, t) if corrected else mx.array(1.0) for beta in (beta1, beta2))
+    root = mx.sqrt(c2)
+    return {
+        **average("beta1", beta1),
+        **average("beta2", beta2),
+        "c2": c2,
+        "rate": lr / c1 * root,
+        "eps": numbers.eps if eps_hat else numbers.eps * root,
+    }

@@ -1,0 +1,130 @@
+"""Numeric hyperparameters as data. Each group has one vector of them, which a step reads.
+
+A number's place in the vector depends only on the class of the rule, so kernels never hold one.
+"""
+
+import dataclasses
+import functools
+import types
+import typing
+from collections.abc import Iterator
+from typing import Annotated, Any, NamedTuple
+
+import mlx.core as mx
+
+import refopt
+from refopt.validation import DecayRate
+
+
+class Decay(NamedTuple):
+    """The weights of a moving average. `rest` is 1 − `kept`, formed before rounding to float32."""
+
+    kept: mx.array
+    rest: mx.array
+
+
+class Place(NamedTuple):
+    """Where a number is in the vector. A decay rate is followed by its `rest`."""
+
+    offset: int
+    decays: bool
+
+    def entries(self, value: Any) -> list[Any]:
+        """What the vector holds for this value, from `offset` on."""
+        return [value, 1 - value] if self.decays else [value]
+
+
+@dataclasses.dataclass
+class Rates:
+    """A group's rate is `lr_scale` times the optimizer's, or with `has_own_rate` times its own."""
+
+    lr_scale: float
+    has_own_rate: float
+
+
+def places(kind: Any) -> dict[str, tuple[Place, ...]]:
+    """For a rule's class, the place of each hyperparameter that is a float or a pair of them."""
+    return _places(kind)
+
+
+@functools.cache
+def _places(kind: Any) -> dict[str, tuple[Place, ...]]:
+    found, offset = {}, 0
+    for owner in (Rates, refopt.Clipping, kind):
+        for field in dataclasses.fields(owner):
+            own = []
+            for annotation in _floats_in(field.type):
+                own.append(Place(offset, annotation == DecayRate))
+                offset += 1 + own[-1].decays
+            if own:
+                found[field.name] = tuple(own)
+    return found
+
+
+def _floats_in(annotation: Any) -> Iterator[Any]:
+    origin, arguments = typing.get_origin(annotation), typing.get_args(annotation)
+    if annotation is float or (origin is Annotated and arguments[0] is float):
+        yield annotation
+    elif origin in (tuple, typing.Union, types.UnionType):
+        for argument in arguments:
+            yield from _floats_in(argument)
+
+
+def vector_number(group: int | None) -> int:
+    """Which of the vectors is this group's. The first is for parameters in no group."""
+    return 0 if group is None else group + 1
+
+
+def values_in(settings: refopt.Optimizer, group: int | None) -> tuple[type, dict[str, Any]]:
+    """The class of a group's rule, and all settings that apply to the group."""
+    rule, rates = settings.rule, Rates(1.0, False)
+    if group is not None:
+        own = settings.groups[group]
+        rule, rates = own.rule_beside(rule), Rates(own.lr_scale, "learning_rate" in own.settings)
+    return type(rule), vars(rates) | settings.clipping.settings() | rule.settings()
+
+
+def vectors_of(settings: refopt.Optimizer) -> list[mx.array]:
+    """The vector of every group."""
+    return [
+        vector_of(*values_in(settings, group)) for group in [None, *range(len(settings.groups))]
+    ]
+
+
+def vector_of(kind: type, values: dict[str, Any]) -> mx.array:
+    """The vector with these values. None counts as 0."""
+    entries = []
+    for name, own in places(kind).items():
+        for place, value in zip(own, values[name] if len(own) > 1 else [values[name]], strict=True):
+            entries += place.entries(float(value or 0))
+    return mx.array(entries)
+
+
+def written(vector: mx.array, place: Place, value: float | mx.array) -> mx.array:
+    """A copy of the vector with one number changed."""
+    entries, copy = place.entries(value), vector.astype(vector.dtype)
+    new = mx.stack(entries) if isinstance(value, mx.array) else mx.array(entries)
+    copy[place.offset : place.offset + len(entries)] = new
+    return copy
+
+
+def entry(vector: mx.array, offset: int) -> mx.array:
+    """One number, as a view. Indexing with an integer would be a dispatch."""
+    return vector[offset : offset + 1].reshape(())
+
+
+class Numbers:
+    """A vector's numbers as attributes, such as `numbers.eps` and `numbers.betas[0].rest`."""
+
+    def __init__(self, kind: type, vector: mx.array) -> None:
+        self._places, self._vector = places(kind), vector
+
+    def __getattr__(self, name: str) -> Any:
+        values = [
+            Decay(entry(self._vector, offset), entry(self._vector, offset + 1))
+            if decays
+            else entry(self._vector, offset)
+            for offset, decays in self._places[name]
+        ]
+        vars(self)[name] = tuple(values) if len(values) > 1 else values[0]
+        return vars(self)[name]
