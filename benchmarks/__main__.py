@@ -13,32 +13,30 @@ import mlx.core as mx
 
 from benchmarks import checkpoints, euclidean, geometry, report
 from benchmarks.timing import Comparison, measure
-from benchmarks.workloads import WORKLOADS, drawn
+from benchmarks.workloads import workloads
 
 OTHER_SUITES = {
-    "manifolds": geometry.manifolds,
     "sparse": geometry.sparse,
     "twiddles": geometry.twiddles,
     "rotary": geometry.rotary,
     "checkpoints": checkpoints.checkpoints,
 }
-SUITES = ["rules", "narrow", *OTHER_SUITES]
+SUITES = ["rules", "narrow", "subsets", "manifolds", *OTHER_SUITES]
 PEERS = ["torch", "optax", "geoopt"]
 VARIANTS = list(itertools.product(["float32", "bfloat16"], [False, True]))
 
 
 def rules(arguments: argparse.Namespace) -> Iterator[Comparison]:
     """AdamW in every variant and the other rules in one, or with --full every rule in all."""
-    workloads = drawn(arguments.random) if arguments.random is not None else WORKLOADS
-    usual = ["large", "lora", "tiny"] if arguments.random is None else list(workloads)
     for (name, shapes), rule, variant in itertools.product(
-        workloads.items(), [*euclidean.ELEMENTWISE, "Adafactor", "Muon"], VARIANTS
+        workloads(arguments.seed).items(), euclidean.IN_MLX_TOO, VARIANTS
     ):
+        usual = name in ("large", "small", "tiny", "lora")
         if rule in euclidean.ELEMENTWISE:
-            wanted = name in usual or (rule == "AdamW" and name != "matrices")
+            wanted = usual or name == "ten" or (rule == "AdamW" and name != "matrices")
         else:
-            wanted = name in ("matrices", "lora", "random-small")
-        varied = arguments.full or (rule == "AdamW" and name in usual)
+            wanted = name in ("matrices", "lora", "small")
+        varied = arguments.full or (rule == "AdamW" and usual)
         if wanted and (varied or variant == VARIANTS[0]):
             # XLA takes minutes to compile a step of 5,000 tensors.
             peers = set(arguments.peers) - ({"optax"} if len(shapes) > 1000 else set())
@@ -46,13 +44,18 @@ def rules(arguments: argparse.Namespace) -> Iterator[Comparison]:
 
 
 def comparisons(arguments: argparse.Namespace) -> Iterator[Comparison]:
+    shapes, peers = workloads(arguments.seed), set(arguments.peers)
     for suite in arguments.suites:
         if suite == "rules":
             yield from rules(arguments)
         elif suite == "narrow":
-            yield euclidean.narrow_state("large", tuple(WORKLOADS["large"]))
+            yield euclidean.narrow_state("large", tuple(shapes["large"]))
+        elif suite == "subsets":
+            yield euclidean.layer_drop(tuple(shapes["lora"]), arguments.seed)
+        elif suite == "manifolds":
+            yield from geometry.manifolds(peers, arguments.seed)
         else:
-            yield from OTHER_SUITES[suite](set(arguments.peers))
+            yield from OTHER_SUITES[suite](peers)
 
 
 def main() -> None:
@@ -61,7 +64,7 @@ def main() -> None:
     parser.add_argument("--peers", nargs="*", choices=PEERS, default=PEERS, help="other libraries")
     parser.add_argument("-k", nargs="+", default=[""], metavar="TEXT", help="only rows named so")
     parser.add_argument("--full", action="store_true", help="every rule in every variant")
-    parser.add_argument("--random", type=int, metavar="SEED", help="rules on random shapes")
+    parser.add_argument("--seed", type=int, default=0, help="for the random shapes")
     parser.add_argument("--seconds", type=float, default=0.15, help="for a contender's round")
     parser.add_argument("--rounds", type=int, default=3, help="turns for each contender")
     parser.add_argument("--out", type=Path, default=Path("out"), help="the folder for results")
@@ -70,6 +73,7 @@ def main() -> None:
     versions = {name: importlib.metadata.version(name) for name in ["mlx", *arguments.peers]}
     device = f"{mx.default_device().type.name}: {mx.device_info()['device_name']}"
     setup = {"device": device, "cores": os.cpu_count(), "preloaded": os.environ.get("LD_PRELOAD")}
+    setup["seed"] = arguments.seed
     print(setup | versions, end="\n\n")
     arguments.out.mkdir(parents=True, exist_ok=True)
     rows = []

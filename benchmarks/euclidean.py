@@ -1,7 +1,9 @@
 """The Euclidean rules: the backend, `mlx.optimizers`, PyTorch and optax."""
 
 import functools
+import itertools
 import math
+import random
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -12,13 +14,15 @@ import numpy as np
 from mlx.utils import tree_map
 
 import mlx_backend
-from benchmarks.graph import as_on_a_gpu, kernels_and_bytes
+from benchmarks.graph import kernels_and_bytes
 from benchmarks.timing import Comparison, Contender
+from mlx_backend.kernels.counting import cost_of_step
 from refopt.arrays import Array, Shape
-from refopt.rule import rule_named
+from refopt.rule import rule_named, rules
 
 RATE = 1e-2
-ELEMENTWISE = ["AdamW", "Adam", "SGD", "RMSprop", "Adamax", "Lion", "Adagrad", "AdaDelta"]
+IN_MLX_TOO = [name for name in rules() if hasattr(mlx.optimizers, name)]
+ELEMENTWISE = [name for name in IN_MLX_TOO if rule_named(name)().elementwise]
 # With these settings, every library below computes the same rule.
 SETTINGS: dict[str, dict[str, Any]] = {
     "SGD": {"momentum": 0.9},
@@ -79,18 +83,24 @@ def _on_mlx(
     return Contender(step, moved, tolerance, graph if job.rule in ELEMENTWISE else None)
 
 
-def ours(job: Job, compiled: bool = False, one_stream: bool = False) -> Contender:
-    settings = SETTINGS.get(job.rule, {}) | {"max_grad_norm": job.clip}
-    optimizer = getattr(mlx_backend, job.rule).like("mlx", RATE, **settings)
-    if one_stream:
+def ours(job: Job, compiled: bool = False, one_thread: bool = False, **settings: Any) -> Contender:
+    # Each parameter counts its own steps, as it does by default.
+    settings |= SETTINGS.get(job.rule, {}) | {"max_grad_norm": job.clip, "shared_step": False}
+    make = functools.partial(getattr(mlx_backend, job.rule).like, "mlx", RATE, **settings)
+    optimizer = make()
+    if one_thread:
         optimizer.to_device(mx.default_stream(mx.default_device()))
 
     def build(model: nn.Module) -> Any:
         optimizer.init(model.trainable_parameters())
         return lambda gradients: optimizer.update(model, gradients), optimizer.state
 
+    def on_metal() -> tuple[int, int]:
+        return cost_of_step(make(), [mx.zeros(s, getattr(mx, job.dtype)) for s in job.shapes])
+
     contender = _on_mlx(job, build, compiled, _tolerance(job))
-    return contender._replace(graph=contender.graph and as_on_a_gpu(optimizer)(contender.graph))
+    counts = contender.graph and not compiled and not one_thread
+    return contender._replace(graph=on_metal if counts else None)
 
 
 def mlx_own(job: Job, compiled: bool, master: bool = False) -> Contender:
@@ -183,12 +193,12 @@ def comparison(workload: str, job: Job, peers: set[str]) -> Comparison:
     contenders: dict[str, Callable[[], Contender]] = {
         "ours": partial(ours, job),
         "ours, in a compiled step": partial(ours, job, compiled=True),
-        "ours, one stream": partial(ours, job, one_stream=True),
+        "ours, one thread": partial(ours, job, one_thread=True),
         "mlx eager": partial(mlx_own, job, compiled=False, master=not wide),
         "mlx compiled": partial(mlx_own, job, compiled=True, master=not wide),
     }
     if mx.default_device() != mx.cpu:
-        del contenders["ours, one stream"]
+        del contenders["ours, one thread"]
     if not wide:
         contenders["mlx compiled, all 16-bit"] = partial(mlx_own, job, compiled=True)
     elif job.rule == "AdamW" and not job.clip:
@@ -214,18 +224,38 @@ def narrow_state(workload: str, shapes: tuple[Shape, ...]) -> Comparison:
     job = Job("AdamW", shapes, "bfloat16", False)
 
     def contender(**settings: Any) -> Contender:
-        def build(model: nn.Module) -> Any:
-            optimizer = mlx_backend.AdamW(RATE, **settings)
-            optimizer.init(model.trainable_parameters())
-            return lambda gradients: optimizer.update(model, gradients), optimizer.state
-
         # Eight levels per octave are 9% apart.
-        return _on_mlx(job, build, False, 0.09)._replace(graph=None)
+        return ours(job, **settings)._replace(tolerance=0.09)
 
     contenders = {"ours": functools.partial(contender)} | {
-        f"{kind} state, stochastic": functools.partial(
-            contender, state_dtype=kind, rounding="stochastic"
+        f"{kind} state, {rounding}": functools.partial(
+            contender, state_dtype=kind, rounding=rounding
         )
-        for kind in ("float32", "bfloat16", "int8")
+        for kind, rounding in itertools.product(("bfloat16", "int8"), ("residual", "stochastic"))
     }
     return Comparison("narrow", f"AdamW, {workload}, bfloat16", {**contenders})
+
+
+def layer_drop(shapes: tuple[Shape, ...], seed: int) -> Comparison:
+    """In each step, 27 random layers of 30 have gradients."""
+
+    def contender(library: Any) -> Contender:
+        xs, gs = _values(shapes)
+        model, rng, each = nn.Module(), random.Random(seed), len(shapes) // 30
+        model.layers, gradients = _tree(xs, "float32")["layers"], _tree(gs, "float32")["layers"]
+        optimizer = library.AdamW(RATE, bias_correction=False)
+        optimizer.init(model.trainable_parameters())
+
+        def step() -> None:
+            dropped = rng.sample(range(30), 3)
+            kept: list[Any] = [{} if i // each in dropped else g for i, g in enumerate(gradients)]
+            optimizer.update(model, {"layers": kept})
+            mx.eval(model.state, optimizer.state)
+
+        return Contender(step, lambda: np.array(model.layers[0]["weight"]) - xs[0])
+
+    contenders: dict[str, Callable[[], Contender]] = {
+        "ours": functools.partial(contender, mlx_backend),
+        "mlx eager": functools.partial(contender, mlx.optimizers),
+    }
+    return Comparison("subsets", "AdamW, lora, 27 random layers of 30", contenders)

@@ -5,6 +5,7 @@ from functools import partial
 from typing import Any
 
 import mlx.core as mx
+import mlx.nn as nn
 import numpy as np
 
 import mlx_backend
@@ -14,14 +15,16 @@ from benchmarks.timing import Comparison, Contender
 from refopt.arrays import Array, Shape
 
 RATE = 1e-2
-POINTS: list[tuple[refopt.Manifold, Shape]] = [
-    (refopt.PoincareBall(), (1180, 5)),
-    (refopt.PoincareBall(), (82115, 10)),
-    (refopt.PoincareBall(), (82115, 64)),
-    (refopt.Sphere(), (50000, 128)),
-    (refopt.Lorentz(), (82115, 11)),
-    (refopt.Stiefel(), (1024, 64)),
-]
+
+
+def _tables(seed: int) -> Iterator[tuple[refopt.Manifold, Shape]]:
+    """On each manifold, random numbers of points with 10 coordinates and with 33 to 160."""
+    rng = np.random.default_rng(seed)
+    yield refopt.PoincareBall(), (1180, 5)  # WordNet's mammals
+    for manifold in (refopt.Sphere(), refopt.PoincareBall(), refopt.Lorentz()):
+        for width in (10, int(rng.integers(33, 161))):
+            yield manifold, (int(rng.integers(30_000, 90_000)), width)
+    yield refopt.Stiefel(), (int(rng.integers(500, 1500)), int(rng.integers(32, 96)))
 
 
 def _problem(manifold: refopt.Manifold, shape: Shape) -> tuple[Array, Array]:
@@ -35,18 +38,19 @@ def _ours(
     manifold: refopt.Manifold,
     x: Array,
     gradient: Callable[[], Any],
-    one_stream: bool = False,
+    one_thread: bool = False,
 ) -> Contender:
     optimizer, g = getattr(mlx_backend, rule)(RATE, manifold=manifold), {"x": gradient()}
-    if one_stream:
+    if one_thread:
         optimizer.to_device(mx.default_stream(mx.default_device()))
-    parameters = {"x": mx.array(x)}
+    model = nn.Module()
+    model.x = mx.array(x)
 
     def step() -> None:
-        parameters.update(optimizer.apply_gradients(g, parameters))
-        mx.eval(parameters, optimizer.state)
+        optimizer.update(model, g)
+        mx.eval(model.state, optimizer.state)
 
-    return Contender(step, lambda: np.array(parameters["x"]) - x)
+    return Contender(step, lambda: np.array(model.x) - x)
 
 
 def _geoopt(
@@ -80,15 +84,15 @@ def _geoopt(
     return Contender(step, lambda: point.detach().cpu().numpy() - x, tolerance)
 
 
-def manifolds(peers: set[str]) -> Iterator[Comparison]:
+def manifolds(peers: set[str], seed: int) -> Iterator[Comparison]:
     """Dense Riemannian steps."""
-    for manifold, shape in POINTS:
+    for manifold, shape in _tables(seed):
         x, g = _problem(manifold, shape)
         for rule in ("RiemannianAdam", "RiemannianSGD"):
             ours = partial(_ours, rule, manifold, x, partial(mx.array, g))
             contenders: dict[str, Callable[[], Contender]] = {"ours": ours}
             if mx.default_device() == mx.cpu:
-                contenders["ours, one stream"] = partial(ours, one_stream=True)
+                contenders["ours, one thread"] = partial(ours, one_thread=True)
             if "geoopt" in peers:
                 contenders["geoopt"] = partial(_geoopt, rule, manifold, x, g)
             if "geoopt" in peers and isinstance(manifold, refopt.Stiefel):

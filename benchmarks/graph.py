@@ -1,4 +1,4 @@
-"""Counts the kernels of an MLX step and the bytes that they move. Neither depends on the machine.
+"""Counts the kernels of a step of `mlx.optimizers`, after fusion, and the bytes that they move.
 
 The fused graph has no shapes, so sizes are carried along its edges from the inputs. That is exact
 for elementwise work. A temporary counts as 4 bytes per element, an array's slices as equal,
@@ -7,22 +7,16 @@ and a lone slice as one element.
 
 import graphlib
 import io
-import math
 import re
 from collections import Counter, defaultdict
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from typing import Any
-from unittest import mock
 
 import mlx.core as mx
 
-from mlx_backend.engine import cpu
-from mlx_backend.optimizers.base import RuleOptimizer
+from mlx_backend.kernels.counting import VIEWS
 from refopt.trees import flatten
 
-VIEWS = {"Reshape", "Flatten", "Unflatten", "Squeeze", "ExpandDims", "Broadcast", "View"}
-VIEWS |= {"Split", "Slice", "Transpose", "Depends", "AsStrided"}
 REDUCTIONS = {"Sum", "Max", "Min", "And", "Or"}
 
 
@@ -65,11 +59,3 @@ def kernels_and_bytes(update: Callable[[], object], state: Any, gradients: Any) 
             kernels += len(sizes) if label == "Concatenate" else 1
             moved += sum(n * size for n, size in sizes + written)
     return kernels, round(moved)
-
-
-@contextmanager
-def as_on_a_gpu(optimizer: RuleOptimizer) -> Iterator[None]:
-    """A block in which the optimizer builds the graph that a GPU gets, on any device."""
-    with mock.patch.object(cpu, "LARGE", math.inf):
-        optimizer.to_device(mx.default_stream(mx.default_device()))
-        yield

@@ -21,7 +21,7 @@ def details(row: Row) -> str:
             t["first"],
             round(t["peak_mb"]) or None,
             t["kernels"],
-            t["bytes_moved"] and t["bytes_moved"] / least,
+            least and t["bytes_moved"] and t["bytes_moved"] / least,
         ]
         for name, t in row["timings"].items()
     ]
@@ -32,7 +32,7 @@ def details(row: Row) -> str:
         "× ours",
         "first ms",
         "MLX MB",
-        "kernels",
+        "dispatches",
         "bytes / least",
     ]
     return tabulate(lines, headers, "github", floatfmt=["", ".4g", "", ".2f", ".0f", "", "", ".2f"])

@@ -18,27 +18,20 @@ def _gpt2() -> list[Shape]:
     return [(1024, 768), (50257, 768), *block * 12, (768,), (768,)]
 
 
-def drawn(seed: int) -> dict[str, list[Shape]]:
-    """Workloads of random shapes, which nothing was tuned on."""
+def workloads(seed: int) -> dict[str, list[Shape]]:
+    """Two real models, and shapes drawn from the seed. A new seed gives ones that are untuned."""
     rng = np.random.default_rng(seed)
 
     def shapes(count: int, low: Shape, high: Shape) -> list[Shape]:
         return [tuple(rng.integers(low, high).tolist()) for _ in range(count)]
 
     return {
-        "random-large": shapes(14, (700, 700), (1500, 1500)),
-        "random-small": shapes(400, (4, 300), (17, 1500)),
-        "random-tiny": shapes(500, (16,), (600,)),
+        "large": shapes(14, (700, 700), (1500, 1500)),
+        "small": shapes(400, (4, 300), (17, 1500)),
+        "tiny": shapes(500, (16,), (600,)),
+        "ten": [own for shape in shapes(5, (32, 32), (96, 96)) for own in (shape, shape[:1])],
+        "matrices": shapes(2, (24, 24), (80, 80)) * 100,
+        "5000": shapes(5000, (16,), (600,)),
+        "lora": _lora(),
+        "gpt2": _gpt2(),
     }
-
-
-WORKLOADS: dict[str, list[Shape]] = {
-    "large": [(1024, 1024)] * 16,
-    "small": [(8, 1024)] * 448,
-    "tiny": [(256,)] * 600,
-    "lora": _lora(),
-    "ten": [(64, 64), (64,)] * 5,
-    "gpt2": _gpt2(),
-    "matrices": [(32, 64), (64, 32)] * 100,
-    "5000": [(256,)] * 5000,
-}

@@ -105,7 +105,7 @@ def main() -> None:
     )
     print(
         f"loss {checkpointer.losses[0]:.4f} to {checkpointer.losses[-1]:.4f}; "
-        f"the step was compiled {traces} times"
+        f"the step was compiled {traces} times; kernels: {getattr(optimizer, 'kernels', None)}"
     )
 
 

@@ -44,7 +44,10 @@ class TwiddleOptState:
         """The new encoder and decoder. Each is clipped on its own. The state here advances."""
         self._spec.check_lengths(encoder, decoder)
         optimizer = self._optimizer
-        optimizer.grad_clip, optimizer.project, optimizer.learning_rate = grad_clip, project, lr
+        optimizer.learning_rate, rule = lr, optimizer.settings.rule
+        for name, value in (("grad_clip", grad_clip), ("project", project)):
+            if getattr(rule, name) != value:  # checking a setting takes as long as a small step
+                setattr(optimizer, name, value)
         new = optimizer.apply_gradients(
             {"encoder": enc_grad.flatten(), "decoder": dec_grad.flatten()},
             {"encoder": encoder.flatten(), "decoder": decoder.flatten()},

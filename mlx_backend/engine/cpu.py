@@ -24,9 +24,12 @@ def threads_for(place: Place | None) -> int:
     return 1 if isinstance(place, mx.Stream | mx.ThreadLocalStream) else cores()
 
 
-def streams_for(place: Place | None, elements: int) -> list[Any]:
-    """The streams among which a graph's packs take turns. None is the present one."""
-    return [None, *_more_streams(threads_for(place) - 1)] if elements >= WORTH_STREAMS else [None]
+def streams_for(stops: list[Stop], place: Place | None) -> dict[Stop, Any]:
+    """The graphs of these packs take turns among a few streams. None is the present one."""
+    if sum(stop.pack.size for stop in stops) < WORTH_STREAMS:
+        return {}
+    streams = [None, *_more_streams(threads_for(place) - 1)]
+    return {stop: streams[stop.number % len(streams)] for stop in stops}
 
 
 @functools.cache

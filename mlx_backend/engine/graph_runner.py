@@ -1,5 +1,6 @@
 """Hands the packs of one step to their compiled graphs."""
 
+import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -23,10 +24,15 @@ class GraphRunner:
     """
 
     def __init__(
-        self, route: Route, state: dict[str, Any], totals: dict[str, Any], all_alike: bool
+        self,
+        route: Route,
+        state: dict[str, Any],
+        totals: dict[str, Any],
+        is_traced: bool,
+        all_alike: bool,
     ) -> None:
         self._route, self._state, self._totals = route, state, totals
-        self.all_alike = all_alike
+        self._is_traced, self.all_alike = is_traced, all_alike
         self._scalars: dict[Any, Scalars] = {}
 
     def together(self, stop: Stop, arrays: list[mx.array]) -> mx.array:
@@ -64,7 +70,10 @@ class GraphRunner:
             if self.all_alike and before.ndim:
                 before = before[stop.group_slot]
             rates = totals["numbers"][stop.vector], totals["learning_rate"]
-            self._scalars[key] = scalars_of(switches, *rates, before, totals.get("grad_norm"))
+            function = functools.partial(scalars_of, switches)
+            if not self._is_traced:  # `mx.export_function` takes no part that is compiled already
+                function = _once(stop, switches, lambda: device.current().compiled(function))
+            self._scalars[key] = function(*rates, before, totals.get("grad_norm"))
             if switches.clipping.skips:
                 self._scalars[key][ACCEPTED] = is_finite(totals["grad_norm"])
         scalars = self._scalars[key]

@@ -15,8 +15,8 @@ from mlx_backend.engine.rows import Rows, refuse_outside, summed, with_rows
 from mlx_backend.engine.step import is_finite
 from mlx_backend.engine.trees import Pairs
 from mlx_backend.kernels import device
-from mlx_backend.kernels.norms import joint_norm
-from mlx_backend.kernels.workarounds import try_eval
+from mlx_backend.kernels.norms import joint_norm, shortened
+from mlx_backend.kernels.workarounds import try_async_eval, try_eval
 from mlx_backend.state.fields import Fields
 from mlx_backend.state.store import StateStore
 from refopt.trees import naming
@@ -52,13 +52,15 @@ class OneStep:
         if not self.clipping.skips:
             self._count(taken=1)  # now, so that a CPU evaluates it together with the inputs
         here = device.current()
-        self._needs_values = bool(here.launcher and not here.launcher.traceable)
-        self._launcher = here.launcher_for(self._inputs(pairs) if self._needs_values else [])
+        # A GPU's kernels are nodes of the graph, so there a trace needs nothing of its own.
+        is_lazy = bool(here.launcher and here.launcher.traceable)
+        self._is_eager = not is_lazy and try_async_eval(self._inputs(pairs))
+        is_traced = not is_lazy and not self._is_eager
+        self._launcher = None if is_traced else here.launcher
         self._generated = KernelRunner(self._launcher, self.state, self.totals)
-        is_traced = self._needs_values and not self._launcher
         all_alike = is_traced and here.is_cpu and store.counts_agree
-        self._graph = GraphRunner(route, self.state, self.totals, all_alike)
-        self._streams = functools.partial(cpu.streams_for, place) if here.is_cpu else None
+        self._graph = GraphRunner(route, self.state, self.totals, is_traced, all_alike)
+        self._is_cpu = here.is_cpu
 
     def _inputs(self, pairs: Pairs) -> list[mx.array]:
         """All that the step reads. Every rank has the same gradients here, in the same order."""
@@ -73,8 +75,11 @@ class OneStep:
         """Measure the gradients, count the step, and step the rows of any RowGradients."""
         self._xs, self._gs = xs, gs + self.route.stand_in_gs
         self._dense = [stop for stop in self.route.stops if not stop.has_rows]
-        sparse = self._summed_rows()
+        if (sparse := self._summed_rows()) and self._is_eager:
+            mx.async_eval(list(sparse.values()))  # together, or a kernel would wait for each
         self._with_kernel = [stop for stop in self._dense if self._generated.can_step(stop)]
+        self._graphs = [stop for stop in self._dense if not self._generated.can_step(stop)]
+        self._streams = cpu.streams_for(self._graphs, self.place) if self._is_cpu else {}
         if self.clipping.measures:
             self._measure(sparse, ranks)
         self._new_rows = {stop: self._stepped_rows(stop, rows) for stop, rows in sparse.items()}
@@ -110,7 +115,7 @@ class OneStep:
         if self.clipping.skips:
             self._count(taken := is_finite(norm))
             self.totals["skipped_steps"] = self.state["skipped_steps"] + ~taken
-        if self._needs_values and self._launcher:
+        if self._is_eager:
             mx.async_eval(self.totals)  # every rank joins the others here, even one without packs
 
     def _norm(self, sparse: dict[Stop, Rows], ranks: Any) -> mx.array:
@@ -121,7 +126,8 @@ class OneStep:
             if self.clipping.max_tensor_norm and self._generated.can_step(stop):
                 gs = [self._generated.measure_each(stop, gs)]
             elif not self._launcher:
-                gs = [self._graph.together(stop, gs)]
+                with device.entered(self._streams.get(stop)):
+                    gs = [shortened(self._graph.together(stop, gs))]
             (partial if stop.pack.members[0].partial else whole).extend(gs)
         if ranks is not None:
             own = joint_norm(partial, self._launcher).astype(mx.float32).reshape(1)
@@ -154,12 +160,9 @@ class OneStep:
             self.kernels = self._generated.name
             own = stop.pick(new), stop.gradients(self._gs)
             results[stop] = self._generated.step(stop, *own, claimed.get(stop))
-        if graphs := [stop for stop in self._dense if stop not in results]:
-            size = sum(stop.pack.size for stop in graphs)
-            streams = self._streams(size) if self._streams else [None]
-            for stop in graphs:
-                own = stop.pick(new), stop.gradients(self._gs)
-                results[stop] = self._graph.step(stop, *own, streams[stop.number % len(streams)])
+        for stop in self._graphs:
+            own = stop.pick(new), stop.gradients(self._gs)
+            results[stop] = self._graph.step(stop, *own, self._streams.get(stop))
         for stop, (indices, x, fields) in self._new_rows.items():
             tables = {
                 name: with_rows(a, indices, fields[name]) for name, a in packs[stop.name].items()

@@ -39,8 +39,11 @@ class Device(NamedTuple):
         return launcher if launcher and (launcher.traceable or try_async_eval(arrays)) else None
 
     def compiled(self, function: Callable[..., Any]) -> Callable[..., Any]:
-        """`mx.compile`, unless that would keep the function's kernels from the simulator."""
-        return function if self.launcher is SIMULATOR else mx.compile(function)
+        """`mx.compile`, unless that would hide the function's work from a simulation or a count."""
+        is_real = self.launcher is not SIMULATOR and not (
+            self.launcher and self.launcher.only_counts
+        )
+        return mx.compile(function) if is_real else function
 
 
 _acting_as: ContextVar[Device | None] = ContextVar("acting_as", default=None)

@@ -41,7 +41,7 @@ def norm(a: mx.array, axes: int) -> mx.array:
     batch = a.shape[: a.ndim - axes]
     a = a.reshape(*batch, -1)
     while a.shape[-1] > WIDTH:
-        a = _shortened(a)
+        a = _norms_of_rows(a)
     return row_norms(a).reshape(batch + (1,) * axes)
 
 
@@ -51,8 +51,12 @@ def joint_norm(arrays: Sequence[mx.array], launcher: Launcher | None) -> mx.arra
     while launcher and arrays and (shorter := in_batches(launcher, _separate_kernel, arrays)):
         if len(arrays := shorter) == 1 == shorter[0].size:
             return shorter[0].reshape(())
-    pieces = [_shortened(a.flatten()) if a.size > WIDTH else widened(a).flatten() for a in arrays]
-    return norm(mx.concatenate(pieces or [mx.zeros(1)]), 1).reshape(())
+    return norm(mx.concatenate([*map(shortened, arrays)] or [mx.zeros(1)]), 1).reshape(())
+
+
+def shortened(a: mx.array) -> mx.array:
+    """A vector with the same norm, which is short if the array is long. It runs as a graph."""
+    return _norms_of_rows(a.flatten()) if a.size > WIDTH else widened(a).flatten()
 
 
 def norm_of_each(arrays: list[mx.array], launcher: Launcher | None) -> mx.array:
@@ -67,7 +71,7 @@ def norm_of_each(arrays: list[mx.array], launcher: Launcher | None) -> mx.array:
     return mx.stack([joint_norm([array], None) for array in arrays])
 
 
-def _shortened(a: mx.array) -> mx.array:
+def _norms_of_rows(a: mx.array) -> mx.array:
     whole = a.shape[-1] // WIDTH * WIDTH
     norms = row_norms(a[..., :whole].reshape(*a.shape[:-1], -1, WIDTH)).squeeze(-1)
     return norms if whole == a.shape[-1] else mx.concatenate([norms, row_norms(a[..., whole:])], -1)

@@ -1,5 +1,7 @@
 import re
 
+import pytest
+
 from tests.slow.test_examples import run
 
 
@@ -9,6 +11,14 @@ def finetune(folder, steps, *words):
         float(number)
         for number in re.search(r"loss (\S+) to (\S+); .* compiled (\d+)", text).groups()
     ]
+
+
+def test_a_plain_update_trains_alike_on_generated_kernels(tmp_path, monkeypatch):
+    compiled = finetune(tmp_path / "compiled", 8)
+    monkeypatch.setenv("MLX_DISABLE_COMPILE", "1")
+    text = run("examples.finetune_lora", "--out", tmp_path / "plain", "--steps", 8, "--layers", 2)
+    assert "kernels: graph" not in text and compiled[1] < compiled[0]
+    assert float(re.search(r"loss \S+ to (\S+);", text)[1]) == pytest.approx(compiled[1], abs=1e-3)
 
 
 def test_mlx_lm_trains_resumes_and_compiles_no_more_often(tmp_path):

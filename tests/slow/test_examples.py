@@ -42,10 +42,18 @@ def test_16_bit_training_keeps_up_with_float32():
 
 
 def test_the_benchmark_runs(tmp_path):
-    rows = ["AdamW, ten", "(1180, 5)", "N = 64", "decode", "1,000 tensors", "of 100,000"]
+    rows = [
+        "AdamW, ten",
+        "(1180, 5)",
+        "N = 64",
+        "decode",
+        "1,000 tensors",
+        "of 100,000",
+        "27 random",
+    ]
     run("benchmarks", "--peers", "--seconds", 0, "--out", tmp_path, "-k", *rows)
     results = json.loads((tmp_path / "benchmark.json").read_text())
     assert (
-        len({row["suite"] for row in results["rows"]}) == 6
+        len({row["suite"] for row in results["rows"]}) == 7
         and (tmp_path / "benchmark.png").exists()
     )

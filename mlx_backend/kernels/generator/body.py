@@ -1,12 +1,12 @@
 """Prints a traced function as the body of a kernel.
 
-The body works out the scalars, and then goes through its rows. It passes along each row once for
-each round of sums that depend on one another, and once more to store the results.
+The body works out the scalars, and then goes through its rows in small blocks. It passes along
+each row once for each round of sums that depend on one another, and once more to store the
+results. Between the passes it works out the values that belong to a whole row.
 
-A launcher puts before it: the constants `WIDTH` and `WHOLE_ROWS`; `member`, `tag` and `size`; a
-pointer `in_name` or `out_name` to the member's part of each array; and the macros `FOR_ROWS`,
-`FOR_COLUMNS`, `COLUMNS_HELD`, `ACROSS_LANES` and `FIRST_LANE`, which say which rows and columns are
-this thread's.
+A launcher puts before it the constants `WIDTH` and `WHOLE_ROWS`, the variables `member`, `tag` and
+`size`, and a pointer `in_name` or `out_name` to the member's part of each array. The other names
+in capitals are macros of its header, which say which rows and columns are this thread's.
 """
 
 import functools
@@ -27,53 +27,54 @@ REDUCTIONS = {"sum": ("0.0f", "{0} + {1}"), "max": ("-2147483647 - 1", "{0} > {1
 @functools.lru_cache(maxsize=512)
 def body_of(kernel: Kernel) -> str:
     """The source that every device runs."""
-    outputs = traced(kernel)
-    values = _in_order(output.value for output in outputs.values())
-    printer = _Printer(values, holds=kernel.width <= WIDEST_HELD)
-    rows = ["const int64_t first = row * WIDTH;"]
-    rows += ["const int width = WHOLE_ROWS || size - first >= WIDTH ? WIDTH : int(size - first);"]
-    for name, operand in kernel.operands.items():
-        if operand.strided and operand.role is Role.SEPARATE:
-            rows += _located(name)
-    rows += printer.row(outputs)
-    scalars = [printer.declared(value) for value in values if value.level is Level.SCALAR]
-    return "\n".join([*scalars, *_block("FOR_ROWS", rows)])
+    return "\n".join(_Printer(kernel).lines())
 
 
 class _Printer:
-    def __init__(self, values: list[Value], holds: bool) -> None:
-        self.values, self.holds = values, holds
-        self.names = {value: f"v{number}" for number, value in enumerate(values)}
+    def __init__(self, kernel: Kernel) -> None:
+        self.kernel, self.outputs = kernel, traced(kernel)
+        self.values = _in_order(output.value for output in self.outputs.values())
+        self.names = {value: f"v{number}" for number, value in enumerate(self.values)}
 
-    def declared(self, value: Value) -> str:
-        text = value.text.format(*(self.names[operand] for operand in value.operands))
-        kind = held_type(value.dtype)
-        return f"const {kind} {self.names[value]} = {kind}({text});"
+    def lines(self) -> Iterator[str]:
+        yield from (self._computed(value) for value in self.values if value.level is Level.SCALAR)
+        yield from _block("FOR_BLOCKS", self._one_block())
 
-    def row(self, outputs: dict[str, Output]) -> Iterator[str]:
-        """The work on one row."""
+    def _one_block(self) -> Iterator[str]:
         of_row = [value for value in self.values if value.level is Level.ROW]
-        last = max(output.value.passes_needed for output in outputs.values())
+        last = max(output.value.passes_needed for output in self.outputs.values())
         rounds = [
             [v for v in of_row if v.reduces and v.passes_needed == i + 1] for i in range(last)
         ]
-        stored = {name: output.value for name, output in outputs.items() if not output.per_row}
-        wanted = [*([total.operands[0] for total in totals] for totals in rounds), stored.values()]
-        passes, held = self._passes(wanted)
-        yield from (f"{held_type(v.dtype)} held_{self.names[v]}[COLUMNS_HELD];" for v in held)
+        stored = {name: output for name, output in self.outputs.items() if not output.per_row}
+        wanted = [[total.operands[0] for total in totals] for totals in rounds]
+        passes, held = self._passes([*wanted, [output.value for output in stored.values()]])
+        for value in of_row:
+            yield f"{held_type(value.dtype)} {self.names[value]}[BLOCK];"
+        for value in held:
+            yield f"{held_type(value.dtype)} held_{self.names[value]}[BLOCK][COLUMNS_HELD];"
         for number, lines in enumerate(passes):
-            ready = (v for v in of_row if v.passes_needed == number and not v.reduces)
-            yield from map(self.declared, ready)
+            if ready := [v for v in of_row if v.passes_needed == number and not v.reduces]:
+                yield from _for_rows("omp simd", map(self._computed, ready))
             if number < last:
-                yield from self._reducing(rounds[number], lines)
+                yield from self._along_rows(self._reducing(rounds[number], lines))
             elif stored:
-                stores = [self._stored(name, v, "first + column") for name, v in stored.items()]
-                yield from _block("FOR_COLUMNS(omp simd)", lines + stores)
-        for name, (value, per_row) in outputs.items():
-            if per_row:
-                yield f"if (FIRST_LANE) {self._stored(name, value, 'row')}"
+                stores = [self._stored(name, output) for name, output in stored.items()]
+                yield from self._along_rows(_block("FOR_COLUMNS(omp simd)", lines + stores))
+        if stores := [self._stored(k, o) for k, o in self.outputs.items() if k not in stored]:
+            yield from _block("if (FIRST_LANE)", _for_rows("", stores))
 
-    def _passes(self, wanted: Iterable[Iterable[Value]]) -> tuple[list[list[str]], list[Value]]:
+    def _read(self, value: Value) -> str:
+        return self.names[value] + "[at]" * (value.level is Level.ROW)
+
+    def _computed(self, value: Value) -> str:
+        text, kind = value.text.format(*map(self._read, value.operands)), held_type(value.dtype)
+        if kind == "bool" and value.level is Level.SCALAR:
+            return f"SCALAR_FLAG({self.names[value]}, {text});"
+        declaration = "" if value.level is Level.ROW else f"const {kind} "
+        return f"{declaration}{self._read(value)} = {kind}({text});"
+
+    def _passes(self, wanted: list[list[Value]]) -> tuple[list[list[str]], list[Value]]:
         """The statements of each pass, and the values that one pass holds for another."""
         passes: list[list[str]] = []
         computed_in: dict[Value, list[str]] = {}
@@ -84,35 +85,44 @@ class _Printer:
             for value in _in_order(results, stop=earlier, level=Level.ELEMENT):
                 name = self.names[value]
                 if value not in earlier:
-                    lines.append(self.declared(value))
-                    if self.holds and value.operands:
+                    lines.append(self._computed(value))
+                    if value.operands and self.kernel.width <= WIDEST_HELD:
                         computed_in[value] = lines
                     continue
-                lines.append(f"const {held_type(value.dtype)} {name} = held_{name}[turn];")
+                lines.append(f"const {held_type(value.dtype)} {name} = held_{name}[at][turn];")
                 if value not in held:
                     held.append(value)
-                    earlier[value].append(f"held_{name}[turn] = {name};")
+                    earlier[value].append(f"held_{name}[at][turn] = {name};")
         return passes, held
 
+    def _along_rows(self, lines: Iterable[str]) -> list[str]:
+        start = [
+            "const int64_t first = row * WIDTH;",
+            "const int width = WHOLE_ROWS || size - first >= WIDTH ? WIDTH : int(size - first);",
+        ]
+        for name, operand in self.kernel.operands.items():
+            if operand.strided and operand.role is Role.SEPARATE:
+                start += _located(name)
+        return _for_rows("", [*start, *lines])
+
     def _reducing(self, totals: list[Value], lines: list[str]) -> Iterator[str]:
-        clauses, steps = [], []
+        clauses, steps, ends = [], [], []
         for total in totals:
-            name, (start, step) = self.names[total], REDUCTIONS[total.text]
+            name, (start, step) = f"total_{self.names[total]}", REDUCTIONS[total.text]
             yield f"{held_type(total.dtype)} {name} = {start};"
             clauses.append(f"reduction({'+' if total.text == 'sum' else 'max'}:{name})")
-            steps.append(f"{name} = {step.format(name, self.names[total.operands[0]])};")
+            steps.append(f"{name} = {step.format(name, self._read(total.operands[0]))};")
+            ends.append(f"ACROSS_LANES({name}, {step.format(name, 'other')});")
+            ends.append(f"{self._read(total)} = {name};")
         # A compiler needs permission to reorder a sum of floats. A maximum it does better unasked.
         hint = f"omp simd {' '.join(clauses)}" if any(t.text == "sum" for t in totals) else ""
-        yield from _block(f"FOR_COLUMNS({hint})", lines + steps)
-        for total in totals:
-            name = self.names[total]
-            yield f"ACROSS_LANES({name}, {REDUCTIONS[total.text][1].format(name, 'other')});"
+        yield from _block(f"FOR_COLUMNS({hint})", lines + steps) + ends
 
-    def _stored(self, name: str, value: Value, at: str) -> str:
-        text = self.names[value]
-        if value.dtype in SIXTEEN_BIT_FLOATS:
-            text = f"refopt::bit_cast<{stored_type(value.dtype)}>({text})"
-        return f"out_{name}[{at}] = {text};"
+    def _stored(self, name: str, output: Output) -> str:
+        text, dtype = self._read(output.value), output.value.dtype
+        if dtype in SIXTEEN_BIT_FLOATS:
+            text = f"refopt::bit_cast<{stored_type(dtype)}>({text})"
+        return f"out_{name}[{'row' if output.per_row else 'first + column'}] = {text};"
 
 
 def _in_order(
@@ -149,6 +159,10 @@ def _located(name: str) -> list[str]:
             ],
         ),
     ]
+
+
+def _for_rows(hint: str, lines: Iterable[str]) -> list[str]:
+    return _block(f"FOR_ROWS({hint})", ["const int64_t row = block + at;", *lines])
 
 
 def _block(head: str, lines: Iterable[str]) -> list[str]:

@@ -80,10 +80,10 @@ def traced(kernel: Kernel) -> dict[str, Output]:
         level = Level.ELEMENT if "column" in text else Level.ROW if sample.ndim else Level.SCALAR
         reader.values[id] = Value(sample.dtype, level, text)
     for id, array in parts["constants"]:
-        reader.values[id] = Value(array.dtype, Level.SCALAR, expressions.constant(array))
+        reader.keep(id, Value(array.dtype, Level.SCALAR, expressions.constant(array)))
     for node in nodes:
         if node["type"] == "primitive":
-            reader.values[node["outputs"][0][0]] = reader.value_of(node)
+            reader.keep(node["outputs"][0][0], reader.value_of(node))
     return {
         name: Output(reader.value(id), math.prod(shape) != rows * width)
         for name, (id, shape, _) in zip(names, parts["outputs"], strict=True)
@@ -102,6 +102,7 @@ class _Reader:
     def __init__(self, kernel: Kernel, rows: int, input_names: dict[str, str]) -> None:
         self.kernel, self.rows, self.input_names = kernel, rows, input_names
         self.values: dict[str, Value] = {}
+        self._distinct: dict[tuple[Any, ...], Value] = {}
         for id, name in input_names.items():
             role, _, entry, _ = kernel.operands[name]
             if role is Role.PER_ROW:
@@ -110,6 +111,12 @@ class _Reader:
                 self.values[id] = self._load_column(name, "column")
             elif entry is None:
                 self.values[id] = self._load(name, Level.SCALAR, "0")
+
+    def keep(self, id: str, value: Value) -> None:
+        """Equal computations become one value. No compiler would merge two equal sums."""
+        self.values[id] = self._distinct.setdefault(
+            (value.dtype, value.text, value.operands), value
+        )
 
     def value(self, id: str) -> Value:
         if id not in self.values:

@@ -6,6 +6,13 @@ enum { FIRST_TILE, FIRST_ELEMENT, FIRST_ROW, SIZE, TAG, COLUMNS };
 
 template <class T> FUNCTION T multiply(T a, T b) { return a * b; }
 
+// `otherwise`, or a NaN if `a` is one. As a selection, this keeps g++ from vectorizing a loop.
+template <class T> FUNCTION T unless_nan(T a, T otherwise) { return otherwise; }
+
+FUNCTION float unless_nan(float a, float otherwise) {
+  return bit_cast<float>(bit_cast<uint32_t>(otherwise) | -uint32_t(a != a));
+}
+
 FUNCTION int32_t abs(int32_t a) { return a < 0 ? -a : a; }
 
 FUNCTION float from_bfloat16(uint16_t bits) { return bit_cast<float>(uint32_t(bits) << 16); }

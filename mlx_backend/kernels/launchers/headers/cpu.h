@@ -11,10 +11,19 @@
 
 #define COLUMNS_HELD WIDTH
 #define FIRST_LANE true
-#define FOR_ROWS for (int64_t row = first_row; row < end_row; row++)
+// Short rows are taken several at a time, so that the values of whole rows are vectorized too.
+#define BLOCK (WIDTH <= 32 ? 16 : WIDTH <= 64 ? 8 : 1)
+#define FOR_BLOCKS for (int64_t block = first_row; block < end_row; block += BLOCK)
+#define FOR_ROWS(hint) \
+  PRAGMA(hint) for (int at = 0; at < (end_row - block < BLOCK ? int(end_row - block) : BLOCK); at++)
 #define FOR_COLUMNS(hint) PRAGMA(hint) for (int column = 0; column < width; column++)
 #define turn column
 #define ACROSS_LANES(total, combined)
+
+// g++ cannot vectorize a loop that selects by some kinds of bool, so this hides where it came from.
+#define SCALAR_FLAG(name, condition) \
+  int32_t name = bool(condition); \
+  asm("" : "+r"(name))
 
 namespace refopt {
 

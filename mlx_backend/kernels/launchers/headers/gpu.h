@@ -1,10 +1,13 @@
-// How a GPU shares out a tile. 32 threads form teams of LANES, and each team takes PASSES rows.
+// How a GPU shares out a tile. 32 threads form teams of LANES, and the teams take rows in turn.
 // Neighbouring threads read neighbouring elements.
 #define COLUMNS_HELD ((WIDTH + LANES - 1) / LANES)
 #define FIRST_LANE (lane == 0)
+#define SCALAR_FLAG(name, condition) const bool name = bool(condition)
 
-#define FOR_ROWS \
-  for (int64_t row = first_row + team; row < end_row; row += 32 / LANES)
+// A block is one row.
+#define BLOCK 1
+#define FOR_BLOCKS for (int64_t block = first_row + team; block < end_row; block += 32 / LANES)
+#define FOR_ROWS(hint) for (int at = 0; at < BLOCK; at++)
 
 #define FOR_COLUMNS(hint) \
   for (int turn = 0, column = lane; turn < COLUMNS_HELD; turn++, column += LANES) \
