@@ -17,7 +17,14 @@ from mlx_backend.kernels.stacking import stacked
 from mlx_backend.kernels.workarounds import fusion_barrier
 from mlx_backend.state.fields import Fields
 from mlx_backend.state.moments import Moments
-from mlx_backend.state.packing import is_ragged, join_fields, joined, split, split_fields
+from mlx_backend.state.packing import (
+    BY_COPYING,
+    is_ragged,
+    join_fields,
+    joined,
+    split,
+    split_fields,
+)
 from refopt.arrays import Shape
 
 Scalars = dict[str, mx.array]  # each is 0-d, or has a value for every slot of the counts
@@ -44,7 +51,10 @@ class GraphStep(NamedTuple):
         """Whether the members differ in shape, and nothing needs to know where one of them ends."""
         rule = self.switches.rule
         plain = rule.elementwise and not rule.narrow_state and rule.rounding == "residual"
-        return plain and not self.switches.clipping.max_tensor_norm and is_ragged(self.shapes)
+        # A pack that was made for a GPU's kernel can be too large to be worth copying.
+        is_small = sum(map(math.prod, self.shapes)) <= BY_COPYING.pack
+        whole = not self.switches.clipping.max_tensor_norm
+        return plain and whole and is_small and is_ragged(self.shapes)
 
     def slots(self, first: int) -> mx.array:
         """The slots that pick each member's scalars, or in a flat pack each element's."""

@@ -22,6 +22,7 @@ from mlx_backend.kernels.generator.kernel import (
     Position,
     Role,
 )
+from mlx_backend.kernels.launchers.launcher import SHORTEST_IN_DEVICE_MEMORY
 from mlx_backend.state.fields import field_layout, stored_fields
 from mlx_backend.state.moments import Moments
 from mlx_backend.state.numbers import places, vector_of
@@ -140,7 +141,7 @@ def _example(
         "numbers": vector_of(kind, {name: value.tolist() for name, value in values.items()}),
         "learning_rate": 0.5,
         "step": 2,
-        "counts": rng.integers(1, 5, len(shapes)),
+        "counts": rng.integers(1, 5, len(shapes) + SHORTEST_IN_DEVICE_MEMORY),  # as in most models
         "grad_norm": 0.9,
         "tensor_norms": rng.uniform(0.7, 1.4, len(shapes)),
         "indices": np.arange(rows)[::-1].copy(),

@@ -1,6 +1,7 @@
 """Before a kernel is first used, it is compared with its own function on a few rows."""
 
 import functools
+import math
 import platform
 import warnings
 from collections.abc import Sequence
@@ -37,7 +38,9 @@ def checked_launch(launcher: Launcher, kernel: Kernel, shapes: Sequence[Shape]) 
     if not _is_on_rows(kernel):
         return None
     slots = launcher.slots(kernel, len(shapes))
-    if not launcher.only_counts and (fault := _fault(launcher, kernel, slots)):
+    # Metal compiles a kernel anew for members that are in its other address space.
+    short = bool(launcher.buffers) and math.prod(shapes[0]) < SHORTEST_IN_DEVICE_MEMORY
+    if not launcher.only_counts and (fault := _fault(launcher, kernel, slots, short)):
         if device.current().strict:
             raise KernelError(fault)
         _warn_once(fault)
@@ -61,7 +64,8 @@ def _is_on_rows(kernel: Kernel) -> bool:
 @functools.cache
 def _warn_once(fault: str) -> None:
     warnings.warn(
-        f"{fault}\nMLX's graph does its work, which gives the right result more slowly. Please "
+        f"{fault}\nMLX's graph does its work, which gives the right result more slowly. With "
+        "REFOPT_KERNELS=graph, the state is also laid out for that and takes less memory. Please "
         f"report this message, with MLX {mx.__version__}, {platform.platform()} and "  # type: ignore[attr-defined]
         f"{mx.device_info().get('device_name')}.",
         KernelWarning,
@@ -70,11 +74,11 @@ def _warn_once(fault: str) -> None:
 
 
 @functools.lru_cache(maxsize=1024)
-def _fault(launcher: Launcher, kernel: Kernel, slots: int | None) -> str | None:
+def _fault(launcher: Launcher, kernel: Kernel, slots: int | None, short: bool) -> str | None:
     """What is wrong with the kernel, if anything."""
     rng = np.random.default_rng(0)
     try:
-        launch = launcher.launch(kernel, _example_shapes(kernel, slots or 2))
+        launch = launcher.launch(kernel, _example_shapes(kernel, slots or 2, short))
         for _ in range(ATTEMPTS):
             if not (wrong := _wrong_outputs(launch, rng)):
                 return None
@@ -84,9 +88,11 @@ def _fault(launcher: Launcher, kernel: Kernel, slots: int | None) -> str | None:
     return f"the generated {launcher.name} kernel {kernel.name} failed its self-check: {cause}"
 
 
-def _example_shapes(kernel: Kernel, members: int) -> list[Shape]:
+def _example_shapes(kernel: Kernel, members: int, short: bool) -> list[Shape]:
     """The first member has several rows. Each slot gets a member, so that all are tried."""
     width = kernel.width
+    if short:
+        return [(1, width) if kernel.whole_rows else (SHORTEST_IN_DEVICE_MEMORY - 1,)] * members
     if kernel.whole_rows:
         fewest = -(-SHORTEST_IN_DEVICE_MEMORY // width)
         return [(fewest + 2, width), *[(fewest, width)] * (members - 1)]

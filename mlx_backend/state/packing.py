@@ -21,8 +21,7 @@ from refopt.arrays import Shape
 
 WIDEST_POINT = 1 << 13  # a kernel gives a point 32 threads at most, and a graph gives it all
 OWN_PACKS_FROM = 32  # tensors of one shape; a graph steps a stack faster than a mixed pack
-# The table of members, the hyperparameters, the rate, the counts, two norms, the new parameters.
-OTHER_BUFFERS = 7
+OTHER_BUFFERS = 4  # a kernel's table of members, the hyperparameters, the rate and the counts
 
 
 class Limits(NamedTuple):
@@ -32,7 +31,7 @@ class Limits(NamedTuple):
     pack: int
 
 
-IN_ONE_DISPATCH = Limits(1 << 20, 1 << 22)  # a view of one member keeps this many alive
+IN_ONE_DISPATCH = Limits(1 << 20, 1 << 22)  # larger ones gain nothing by sharing a dispatch
 BY_COPYING = Limits(1 << 15, 1 << 18)  # copying a larger tensor costs more than it saves
 IN_A_STACK = Limits(1 << 21, 1 << 21)  # a whole-tensor rule has many dispatches to share
 
@@ -135,7 +134,10 @@ def steps_by_rows(rule: refopt.Rule[Any], shape: Shape) -> bool:
 
 
 def packs_of(
-    members: Sequence[ParameterInfo], rule: refopt.Rule[Any], buffers: int | None
+    members: Sequence[ParameterInfo],
+    rule: refopt.Rule[Any],
+    clipping: refopt.Clipping,
+    buffers: int | None,
 ) -> tuple[Pack, ...]:
     """Packs for one step group. They depend on the set of members and not on its order.
 
@@ -153,8 +155,10 @@ def packs_of(
     def chunks(alike: list[ParameterInfo]) -> Iterator[Pack]:
         most, (_, shape, dtype, *_) = len(alike), alike[0]
         if buffers and steps_by_rows(rule, shape):
-            # A field is read and written, and a member brings its parameter and its gradient.
-            most = (buffers - OTHER_BUFFERS - 2 * len(field_layout(rule, shape, dtype))) // 2
+            norms = clipping.measures + bool(clipping.max_tensor_norm)
+            fields = 2 * len(field_layout(rule, shape, dtype))  # each is read and written
+            # A member brings its parameter, its gradient and its new parameter.
+            most = (buffers - OTHER_BUFFERS - norms - fields) // 3
         return _chunks(alike, most, limits.pack)
 
     for (dtype, shape), alike in by_shape.items():

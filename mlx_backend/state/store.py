@@ -93,8 +93,9 @@ class StateStore:
         buffers, step_groups, arrays = _buffers(), [], {}
         names: dict[Pack, str] = {}
         for (rule, group, *_), infos in together.items():
-            step_groups.append(StepGroup(rule, group, packs_of(infos, rule, buffers)))
-            for pack in step_groups[-1].packs:
+            packs = packs_of(infos, rule, settings.clipping, buffers)
+            step_groups.append(StepGroup(rule, group, packs))
+            for pack in packs:
                 own = [by_path[info.path] for info in pack.members]
                 kept = existing.get(pack.members) if own[0].steps is None else None
                 name = names[pack] = f"p{len(names)}"
@@ -145,8 +146,11 @@ class StateStore:
         try:
             yield
         except BaseException:
+            counts_have_parted = self.counts_agree < attributes["counts_agree"]
             vars(self).update(attributes)
             self.state.update(state)
+            if counts_have_parted:
+                self.let_counts_part()  # the step that parts them is ready to run again
             raise
 
     def suits_device(self) -> bool:

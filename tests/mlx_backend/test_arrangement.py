@@ -54,7 +54,7 @@ def test_a_packed_parameter_steps_as_it_would_alone(device, dtype):
     parameters = {str(i): mx.random.normal(s).astype(dtype) for i, s in enumerate(shapes)}
     with on(device):
         together = run(optimizer := optim.AdamW(0.01), parameters)
-        assert len(optimizer.state["packs"]) < 9
+        assert len(optimizer.state["packs"]) < 12
         for path in list(parameters)[30:]:
             assert run(optim.AdamW(0.01), {path: parameters[path]})[path] == together[path]
 

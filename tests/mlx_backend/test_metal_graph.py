@@ -121,15 +121,26 @@ def test_clipping_adds_one_read_of_each_gradient():
 @pytest.mark.parametrize(
     ("settings", "most"),
     [
-        ({}, 45),
-        ({"max_grad_norm": 1.0}, 66),
-        ({"state_dtype": "int8", "amsgrad": True, "max_tensor_norm": 1.0}, 260),
+        ({}, 405 // 6),
+        ({"max_grad_norm": 1.0}, 85),
+        ({"state_dtype": "int8", "amsgrad": True, "max_tensor_norm": 1.0}, 430),
     ],
     ids=str,
 )
 def test_small_tensors_of_all_different_shapes_share_dispatches(settings, most):
     xs = [mx.ones((4 + i % 13, 300 + i)) for i in range(400)]
     assert cost_of_step(optim.AdamW(**settings), xs).dispatches <= most
+
+
+def test_each_new_parameter_is_an_array_of_its_own():
+    """A view would keep its whole pack alive, and could be misaligned."""
+
+    def step(*xs):
+        return optim.SGD().apply_gradients(list(xs), list(xs))
+
+    *_, kernel = metal_graph(step, mx.ones(10), mx.ones((16, 16)))
+    assert kernel["name"] == "CustomKernel"
+    assert [shape for _, shape, _ in kernel["outputs"]][:2] == [(10,), (16, 16)]
 
 
 def test_a_stack_is_gathered_with_few_dispatches():

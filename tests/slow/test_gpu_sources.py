@@ -106,7 +106,9 @@ def cuda_source(kernel, several):
             for part, kind in (("shape", "Shape"), ("strides", "Strides"), ("ndim", "int")):
                 if f"{own}_{part}" in source.source:
                     parameters.append(f"const __grid_constant__ {kind} {own}_{part}")
-    parameters += [f"{type_of(o.value.dtype)}* result_{k}" for k, o in traced(kernel).items()]
+    for name, (value, _) in traced(kernel).items():
+        for slot in range(slots if kernel.role_of(name) is Role.SEPARATE else 1):
+            parameters.append(f"{type_of(value.dtype)}* {buffer_name(f'new_{name}', slot)}")
     frame = f"__global__ void {source.name}({', '.join(parameters)}) {{\n{source.source}\n}}"
     return source.header, f"namespace mlx::core::cu {{\n{frame}\n}}\n"
 

@@ -29,6 +29,7 @@ from mlx_backend.kernels.launchers.launcher import (
     headers,
     member_source,
     offset_source,
+    output_role,
 )
 from refopt.arrays import Shape, dtype_named
 
@@ -133,9 +134,8 @@ def source_of(kernel: Kernel) -> str:
 
     for name, (role, dtype, *_) in kernel.operands.items():
         point(f"in_{name}", dtype, role)
-    for name, (value, per_row) in outputs.items():
-        role = Role.SEPARATE if kernel.role_of(name) is Role.SEPARATE else Role.PACKED
-        point(f"out_{name}", value.dtype, Role.PER_ROW if per_row else role)
+    for name, (value, _) in outputs.items():
+        point(f"out_{name}", value.dtype, output_role(kernel, name))
 
     def body(whole_rows: bool) -> str:
         return f"{{\nconstexpr bool WHOLE_ROWS = {str(whole_rows).lower()};\n{body_of(kernel)}\n}}"

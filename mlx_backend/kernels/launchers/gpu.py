@@ -2,7 +2,7 @@
 
 import functools
 import hashlib
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple
 
 import mlx.core as mx
@@ -17,6 +17,7 @@ from mlx_backend.kernels.launchers.launcher import (
     headers,
     member_source,
     offset_source,
+    output_role,
 )
 from mlx_backend.kernels.launchers.transformations import Function, transformed_as
 from mlx_backend.kernels.workarounds import cut
@@ -82,64 +83,72 @@ class Cuda(Gpu):
 
 
 class GpuLaunch(Launch):
-    """Its outputs are always packed. Those that succeed SEPARATE inputs are then cut into views."""
+    """The successor of a SEPARATE input is an array of its own for each member.
+
+    Views of one packed array would take fewer buffers. But each would keep the whole alive while
+    its parameter does not step, and would not be aligned as a library's matrix product may need.
+    """
 
     def __init__(self, launcher: Gpu, kernel: Kernel, shapes: Sequence[Shape]) -> None:
         self._slots = launcher.slots(kernel, len(shapes))
         super().__init__(kernel, shapes, _rows_per_tile(kernel), self._slots)
         self._launcher = launcher
         self._custom_kernel = _defined(launcher, kernel, self._slots)
-        self._stackable = all(shape and shape[1:] == shapes[0][1:] for shape in shapes)
 
     def __call__(self, inputs: Inputs, table: mx.array | None = None) -> Inputs:
-        arrays = [self.table if table is None else table]
-        for name, operand in self.kernel.operands.items():
-            arrays += inputs[name] if operand.role is Role.SEPARATE else [inputs[name]]
-        shapes = [self._packed_shape(name, inputs) for name in self.outputs]
+        shapes = {
+            name: [*self.shapes] if self._is_separate(name) else self.output_shape(name, inputs)
+            for name in self.outputs
+        }
         run: Function = functools.partial(self._dispatch, shapes)
         if not self._launcher.only_counts:
             run = transformed_as(run, functools.partial(self._as_graph, shapes))
+        arrays = _flat({name: inputs[name] for name in self.kernel.operands})
+        return self._named(self.outputs, run(self.table if table is None else table, *arrays))
+
+    def _is_separate(self, name: str) -> bool:
+        return self.kernel.role_of(name) is Role.SEPARATE
+
+    def _named(self, names: Iterable[str], arrays: Sequence[mx.array], spare: int = 0) -> Inputs:
+        """The inverse of `_flat`. It drops what was there for `spare` slots without a member."""
+        rest, members = iter(arrays), len(self.shapes)
         return {
-            name: self._separated(packed) if self.kernel.role_of(name) is Role.SEPARATE else packed
-            for name, packed in zip(self.outputs, run(*arrays), strict=True)
+            name: [next(rest) for _ in range(members + spare)][:members]
+            if self._is_separate(name)
+            else next(rest)
+            for name in names
         }
 
-    def _inputs(self, arrays: Sequence[mx.array]) -> Inputs:
-        rest = iter(arrays)
-        return {
-            name: [next(rest) for _ in self.shapes] if role is Role.SEPARATE else next(rest)
-            for name, (role, *_) in self.kernel.operands.items()
+    def _dispatch(self, shapes: Inputs, table: mx.array, *arrays: mx.array) -> list[mx.array]:
+        spare = self._slots - len(self.shapes)
+        buffers = [table, *_flat(self._named(self.kernel.operands, arrays), spare)]
+        dtypes = {
+            name: [value.dtype] * len(self.shapes) if self._is_separate(name) else value.dtype
+            for name, (value, _) in self.outputs.items()
         }
-
-    def _dispatch(self, shapes: list[Shape], table: mx.array, *arrays: mx.array) -> list[mx.array]:
-        buffers = [table]
-        for given in self._inputs(arrays).values():
-            spare = self._slots - len(self.shapes)
-            buffers += given + given[:1] * spare if isinstance(given, list) else [given]
-        assert len(buffers) + len(shapes) <= (self._launcher.buffers or 0)  # MLX does not check
-        return self._custom_kernel(
+        all_shapes = {k: s + [()] * spare if isinstance(s, list) else s for k, s in shapes.items()}
+        assert len(buffers) + len(_flat(all_shapes)) <= (self._launcher.buffers or 0)  # unchecked
+        outputs = self._custom_kernel(
             # Metal would pass a 0-d array as a reference and not as a pointer.
             inputs=[buffer if buffer.ndim else buffer.reshape(1) for buffer in buffers],
-            output_shapes=shapes,
-            output_dtypes=[output.value.dtype for output in self.outputs.values()],
+            output_shapes=_flat(all_shapes),
+            output_dtypes=_flat(dtypes, spare),
             grid=(self.tiles * GROUP, 1, 1),
             threadgroup=(THREADGROUP, 1, 1),
         )
+        return _flat(self._named(self.outputs, outputs, spare))
 
-    def _as_graph(self, shapes: list[Shape], table: mx.array, *arrays: mx.array) -> list[mx.array]:
-        flat = self.kernel.as_graph(self.shapes, self._inputs(arrays), table[:, TAG])
-        return [output.reshape(shape) for output, shape in zip(flat.values(), shapes, strict=True)]
+    def _as_graph(self, shapes: Inputs, table: mx.array, *arrays: mx.array) -> list[mx.array]:
+        inputs = self._named(self.kernel.operands, arrays)
+        flat = self.kernel.as_graph(self.shapes, inputs, table[:, TAG])
+        pieces = {k: cut(a, self.sizes) if self._is_separate(k) else a for k, a in flat.items()}
+        return [a.reshape(shape) for a, shape in zip(_flat(pieces), _flat(shapes), strict=True)]
 
-    def _packed_shape(self, name: str, inputs: Inputs) -> Shape:
-        if self.kernel.role_of(name) is Role.SEPARATE and self._stackable:
-            return (sum(shape[0] for shape in self.shapes), *self.shapes[0][1:])
-        return self.output_shape(name, inputs)
 
-    def _separated(self, packed: mx.array) -> list[mx.array]:
-        if self._stackable:
-            return cut(packed, [shape[0] for shape in self.shapes])
-        pieces = zip(cut(packed, self.sizes), self.shapes, strict=True)
-        return [piece.reshape(shape) for piece, shape in pieces]
+def _flat(named: Inputs, spare: int = 0) -> list[Any]:
+    """The values in order, with each list spread out and its first entry in the spare slots."""
+    lists = (own + own[:1] * spare if isinstance(own, list) else [own] for own in named.values())
+    return [value for own in lists for value in own]
 
 
 @functools.lru_cache(maxsize=512)
@@ -149,7 +158,6 @@ def _defined(launcher: Gpu, kernel: Kernel, slots: int) -> Callable[..., list[mx
 
 def source_of(launcher: Gpu, kernel: Kernel, slots: int) -> Source:
     """The kernel for up to this many members. Each thread first finds its member."""
-    separate = [name for name, operand in kernel.operands.items() if operand.role is Role.SEPARATE]
     lines = [
         f"constexpr int SLOTS = {slots}, LANES = {_lanes(kernel)};",
         f"constexpr bool WHOLE_ROWS = {str(kernel.whole_rows).lower()};",
@@ -164,24 +172,30 @@ def source_of(launcher: Gpu, kernel: Kernel, slots: int) -> Source:
         "const auto entry = members + member * refopt::COLUMNS;",
         member_source(kernel, _rows_per_tile(kernel)),
     ]
-    input_names = ["members"]
-    for name, (role, *_) in kernel.operands.items():
-        lines.append(f"auto in_{name} = {buffer_name(name)}{offset_source(role)};")
-        input_names += [buffer_name(name, i) for i in range(slots if name in separate else 1)]
-    for slot in range(1, slots if separate else 1):
-        choices = " ".join(f"in_{name} = {buffer_name(name, slot)};" for name in separate)
-        lines.append(f"if (member == {slot}) {{ {choices} }}")
     outputs = traced(kernel)
-    for name, (_, per_row) in outputs.items():
-        offset = offset_source(Role.PER_ROW if per_row else Role.PACKED)
-        lines.append(f"auto out_{name} = result_{name}{offset};")
+    choices: list[str] = []
+
+    def point(variable: str, names: Callable[[int], str], role: Role) -> list[str]:
+        """Declare a pointer to the member's part of an array, and return the buffers behind it."""
+        lines.append(f"auto {variable} = {names(0)}{offset_source(role)};")
+        own = [names(slot) for slot in range(slots if role is Role.SEPARATE else 1)]
+        choices.extend(f"if (member == {i}) {variable} = {own[i]};" for i in range(1, len(own)))
+        return own
+
+    input_names, output_names = ["members"], []
+    for name, (role, *_) in kernel.operands.items():
+        input_names += point(f"in_{name}", functools.partial(buffer_name, name), role)
+    for name in outputs:
+        names = functools.partial(buffer_name, f"new_{name}")
+        output_names += point(f"out_{name}", names, output_role(kernel, name))
+    lines += choices
     source, header = "\n".join([*lines, body_of(kernel)]), headers(launcher.header, "common", "gpu")
     # MLX keeps compiled kernels by name, on CUDA even from one process to the next.
     digest = hashlib.sha256(repr([header, source, kernel.operands]).encode()).hexdigest()[:16]
     return Source(
         f"refopt_{kernel.name}_{digest}",
         tuple(input_names),
-        tuple(f"result_{name}" for name in outputs),
+        tuple(output_names),
         source,
         header,
         not any(operand.strided for operand in kernel.operands.values()),
@@ -190,7 +204,9 @@ def source_of(launcher: Gpu, kernel: Kernel, slots: int) -> Source:
 
 def _lanes(kernel: Kernel) -> int:
     """How many threads share a row: a power of two."""
-    return min(GROUP, 1 << ((kernel.width - 1) // COLUMNS_PER_LANE).bit_length())
+    has_sums = any(value.passes_needed for value, _ in traced(kernel).values())
+    columns = COLUMNS_PER_LANE if has_sums else ELEMENTS_PER_THREAD
+    return min(GROUP, 1 << ((kernel.width - 1) // columns).bit_length())
 
 
 def _rows_per_tile(kernel: Kernel) -> int:

@@ -40,6 +40,13 @@ const int64_t end_row = first_row + TILE_ROWS < rows ? first_row + TILE_ROWS : r
 """
 
 
+def output_role(kernel: Kernel, name: str) -> Role:
+    """How an output holds its values."""
+    if kernel.role_of(name) is Role.SEPARATE:
+        return Role.SEPARATE
+    return Role.PER_ROW if traced(kernel)[name].per_row else Role.PACKED
+
+
 def offset_source(role: Role) -> str:
     """Source that moves a pointer to an array on to the member's part of it."""
     column = {Role.PACKED: "FIRST_ELEMENT", Role.PER_ROW: "FIRST_ROW"}.get(role)
@@ -93,8 +100,9 @@ class Launcher:
 
     def capacity(self, kernel: Kernel) -> int | None:
         """The most members of one launch, or None for any number."""
-        separate = sum(operand.role is Role.SEPARATE for operand in kernel.operands.values())
-        others = 1 + len(kernel.operands) - separate + len(traced(kernel))
+        roles = [kernel.role_of(name) for name in (*kernel.operands, *traced(kernel))]
+        separate = roles.count(Role.SEPARATE)
+        others = 1 + len(roles) - separate  # the 1 is the table
         return (self.buffers - others) // separate if self.buffers and separate else None
 
     def slots(self, kernel: Kernel, members: int) -> int | None:
