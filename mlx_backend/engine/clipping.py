@@ -29,5 +29,6 @@ def clip_grad_norm(grads: Tree, max_norm: float) -> tuple[Tree, mx.array]:
     leaves = flatten(grads)
     arrays = list(leaves.values())
     norm = joint_norm(arrays, device.current().launcher_for(arrays))
-    factor = fusion_barrier(clip_factor(mx.array(max_norm, norm.dtype), norm))
+    factor = clip_factor(mx.array(max_norm, norm.dtype), norm)
+    factor = fusion_barrier(mx.where(mx.isnan(norm), 1, factor))  # one NaN spoils no other value
     return with_leaves(grads, {path: _scaled(g, factor) for path, g in leaves.items()}), norm

@@ -174,6 +174,14 @@ def _changes(
         changes.append("the run had a schedule and this optimizer has none, so the rate is fixed")
     if RATE in schedules and not saved.scheduled:
         changes.append("the run had a fixed rate, but this optimizer's schedule stays in force")
+    # A file holds the value of a schedule's latest step, or of its next one if it was just set.
+    steps = [mx.array(max(saved.state.step - back, 0), mx.uint64) for back in (0, 1)]
+    for key, schedule in schedules.items():
+        expected = [float(schedule(step)) for step in steps]
+        if key != RATE and not np.isclose(numbers[key], expected, rtol=1e-5, atol=1e-9).any():
+            changes.append(
+                f"{key.name} was {numbers[key]:g}, but this optimizer's schedule stays in force"
+            )
     return changes
 
 

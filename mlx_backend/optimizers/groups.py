@@ -71,16 +71,21 @@ class GroupSettings:
         return name == "lr_scale" or name in kind.__dataclass_fields__
 
     def __getattr__(self, name: str) -> Any:
-        if name in ("match", "rule", "like"):
-            return getattr(self._group, name)
-        if name.startswith("_") or not self._is_setting(name):
-            raise AttributeError(f"the group has no setting {name!r}")
-        return self._hyperparameters.get(self._number, name)
+        if name.startswith("_"):
+            raise AttributeError(name)
+        if self._is_setting(name):
+            return self._hyperparameters.get(self._number, name)
+        return getattr(self._group, name)
 
     def __setattr__(self, name: str, value: Any) -> None:
         if not self._is_setting(name):
             raise AttributeError(f"the group has no setting {name!r} that can be changed")
         self._set(self._number, name, value)
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, GroupSettings | refopt.Group) and all(
+            getattr(self, name) == getattr(other, name) for name in refopt.Group.__annotations__
+        )
 
     def __repr__(self) -> str:
         return repr(self._group)

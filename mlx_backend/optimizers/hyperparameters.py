@@ -13,7 +13,7 @@ import numpy as np
 import refopt
 from mlx_backend.engine.one_step import Rates
 from mlx_backend.engine.update import update_of
-from mlx_backend.kernels.workarounds import try_eval
+from mlx_backend.kernels.workarounds import try_async_eval, try_eval
 from mlx_backend.manifolds import spec_of
 from mlx_backend.optimizers.settings import (
     CLIPPING,
@@ -79,6 +79,7 @@ class Hyperparameters:
             )
         )
         self.varying: dict[Key, Schedule | None] = {}
+        self._written_by_traces: set[str] = set()
         self._adopt(sources)
 
     @property
@@ -92,6 +93,7 @@ class Hyperparameters:
         rates = Rates(state["learning_rate"], state["numbers"])
         for key, schedule in self.varying.items():
             if schedule is not None:
+                self._written_by_traces.add(key.name)  # if this step is being traced
                 rates = self._with_value(rates, key, _scalar(key.name, schedule(state["step"])))
         return rates
 
@@ -136,14 +138,12 @@ class Hyperparameters:
 
     def _change(self, group: int | None, name: str, settings: refopt.Optimizer) -> None:
         store, old = self.store, self.store.settings
-        varied = [key for key in self.varying if key[:2] == (group, name)]
-        if settings == old and not varied:
-            return
-        if switches_in(settings) != switches_in(old):
+        if settings != old and switches_in(settings) != switches_in(old):
             store.rebuild(settings, store.unpacked())
+        if name in self._written_by_traces and not sets_itself(old, group, name):
+            store.force_retrace()  # a trace would go on giving the group the optimizer's value
         store.settings = settings
-        for key in varied:
-            del self.varying[key]
+        self.varying = {key: v for key, v in self.varying.items() if key[:2] != (group, name)}
         kind, values = values_in(settings, group)
         for own in {name, "has_own_rate" if name == "learning_rate" else name} & places(
             kind
@@ -160,7 +160,11 @@ class Hyperparameters:
     def _write(self, key: Key, value: float | mx.array) -> None:
         state = self.store.state
         rates = Rates(state["learning_rate"], state["numbers"])
-        state.update(self._with_value(rates, key, value)._asdict())
+        rates = self._with_value(rates, key, value)
+        state.update(rates._asdict())
+        # Left lazy, the new vectors could not be read from another thread.
+        if not try_async_eval([*rates.numbers, rates.learning_rate]):
+            self._written_by_traces.add(key.name)
 
     def _with_value(self, rates: Rates, key: Key, value: Any) -> Rates:
         if key == RATE:

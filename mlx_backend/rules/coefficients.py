@@ -32,7 +32,9 @@ def weight_decay(rule: Any, numbers: Numbers, lr: mx.array) -> Scalars:
 
 def with_l2(coef: Coefficients, x: mx.array, g: mx.array) -> mx.array:
     """The gradient after coupled decay. Without decay, an infinite x must not make it NaN."""
-    return mx.where(coef.l2 == 0, g, g + coef.l2 * x) if hasattr(coef, "l2") else g
+    if not hasattr(coef, "l2"):
+        return g
+    return g + coef.l2 * mx.where(mx.abs(x) < mx.inf, x, mx.where(coef.l2 == 0, 0, x))
 
 
 def adam_coefficients(

@@ -2,6 +2,7 @@
 
 import random
 import warnings
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from unittest import mock
 
@@ -132,6 +133,7 @@ def test_gradients_and_vmap_reach_a_hyperparameter(device):
     with on(device):
         rate, decay = mx.array(0.5), mx.array(0.25)
         assert [d.item() for d in mx.grad(stepped, (0, 1))(rate, decay)] == [-3, -2]
+        assert mx.grad(stepped, 1)(rate, mx.array(0.0)).item() == -2
         assert mx.vmap(stepped)(mx.array([0.5, 1]), mx.array([0.25, 0])).tolist() == [2.5, 2]
 
 
@@ -155,11 +157,16 @@ def test_other_subsets_of_gradients_trace_nothing_and_count_for_themselves(devic
         np.testing.assert_allclose(parameters[path], x, atol=1e-5)
 
 
-def test_a_compiled_step_learns_that_the_counts_have_parted():
+@pytest.mark.parametrize("after_a_rollback", [False, True])
+def test_a_compiled_step_learns_that_the_counts_have_parted(after_a_rollback):
     model, optimizer = module(a=mx.zeros(3), b=mx.zeros(3)), optim.Adam(1.0)
     optimizer.init(model)
     step, _ = stepper(optimizer, model, compiled=True)
     step()
+    if after_a_rollback:
+        with pytest.raises(KeyError), optimizer.transaction():
+            optimizer.apply_gradients({"a": mx.ones(3)}, model)
+            raise KeyError
     for _ in range(3):
         optimizer.update(model, {"a": mx.ones(3)})
     step()
@@ -188,6 +195,7 @@ def test_a_group_reads_the_optimizers_settings_until_it_has_its_own():
     assert (first.eps, second.eps, first.learning_rate, first.match) == (0.25, 0.5, 0.5, ("a",))
     assert (first.weight_decay, second.weight_decay, optimizer.weight_decay) == (0.125, 0.01, 0.01)
     assert optim.AdamW(groups=optimizer.groups).groups[0].weight_decay == 0.125
+    assert second == given != first and second.matches("b", None)
     for group, name in ((given, "eps"), (first, "match"), (first, "max_grad_norm"), (first, "lr")):
         with pytest.raises(AttributeError, match=name):
             setattr(group, name, 1.0)
@@ -232,3 +240,53 @@ def test_schedules_that_pass_through_zero_resume_bit_for_bit(tmp_path, saved_at)
     rest = range(saved_at, 8)
     assert same_bits(train(resumed, loaded, rest), whole := train(optimizer, parameters, rest))
     assert whole["a"][0] < 0.9 and whole["b"][0] != 1
+
+
+def test_a_number_that_a_compiled_step_assigns_is_obeyed_even_if_it_was_set_before():
+    optimizer, model = optim.AdamW(1.0, weight_decay=0.5), module(w=mx.ones(1))
+    optimizer.init(model)
+
+    def gradients(model, decay):
+        optimizer.weight_decay = decay
+        return {"w": mx.zeros(1)}
+
+    step, _ = stepper(optimizer, model, True, gradients)
+    for decay in (0.5, 0.0, 0.5):
+        step(decay)
+    optimizer.weight_decay = 0.0
+    optimizer.update(model, {"w": mx.zeros(1)})
+    assert model.w.item() == 0.25
+
+
+@pytest.mark.parametrize("source", ["a schedule", "the step"])
+def test_a_group_can_stop_following_a_number_that_a_compiled_step_writes(source):
+    optimizer = optim.AdamW(1.0, weight_decay=lambda _: 0.5, groups=[optim.Group("b")])
+    optimizer.init(model := module(a=mx.ones(1), b=mx.ones(1)))
+
+    def gradients(model):
+        if source == "the step":
+            optimizer.weight_decay = 0.5
+        return {"a": mx.zeros(1), "b": mx.zeros(1)}
+
+    step, _ = stepper(optimizer, model, True, gradients)
+    step(), step()
+    optimizer.groups[0].weight_decay = 0.0
+    step()
+    assert (model.a.item(), model.b.item()) == (0.125, 0.25)
+
+
+def test_loading_warns_of_a_schedule_that_the_saved_run_had_left(tmp_path):
+    def build():
+        return optim.SGD(groups=[optim.Group("", lr_scale=optim.linear_schedule(1.0, 2.0, 9))])
+
+    (saved := build()).groups[0].lr_scale = 0.0
+    saved.save(tmp_path / "run")
+    with pytest.warns(match="lr_scale was 0, but this optimizer's schedule stays"):
+        build().load(tmp_path / "run")
+
+
+def test_a_number_that_one_thread_sets_serves_a_step_in_another():
+    optimizer, x = optim.SGD(0.5), mx.array([1.0])
+    optimizer.weight_decay = 0.5
+    with ThreadPoolExecutor(1) as worker:
+        assert worker.submit(lambda: optimizer.apply_gradients(x, x).item()).result() == 0.25

@@ -155,6 +155,11 @@ def test_clip_grad_norm_keeps_a_float64_limit():
         assert clipped[0].tolist() == pytest.approx([0.06, 0.08], rel=1e-14)
 
 
+def test_clip_grad_norm_leaves_the_finite_values_beside_a_nan():
+    (clipped,), norm = optim.clip_grad_norm([mx.array([3.0, np.nan])], 1.0)
+    assert clipped[0] == 3 and mx.isnan(norm)
+
+
 def test_nan_stays_nan():
     nan = mx.array([0x7FFFFFFF, 0xFFFFFFFF], mx.uint32).view(mx.float32)
     for dtype in (mx.bfloat16, mx.float16):
