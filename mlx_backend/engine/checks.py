@@ -35,6 +35,14 @@ def check_gradient(x: mx.array, g: Any) -> None:
     check_rows(x.shape, indices.shape if integers else (), values.shape, integers)
 
 
+def is_as_known(known: ParameterInfo | None, x: Any, g: Any) -> bool:
+    """A quick way to tell that `examine` would find nothing new in a dense gradient."""
+    if not known or known.partial or type(x) is not mx.array or type(g) is not mx.array:
+        return False
+    dtype = getattr(mx, known.dtype)
+    return x.shape == g.shape == known.shape and x.dtype == dtype and g.dtype in (dtype, mx.float32)
+
+
 def examine(
     settings: refopt.Optimizer, known: ParameterInfo | None, path: str, x: Any, g: Any
 ) -> tuple[ParameterInfo, mx.array]:
@@ -43,9 +51,6 @@ def examine(
     Where values cannot be read, a starting point off its manifold is projected and not refused.
     """
     check_floats("the parameter", x)
-    if known and type(g) is mx.array and (x.shape, dtype_name(x.dtype)) == known[1:3]:
-        check_gradient(x, g)
-        return known._replace(partial=False), x
     if known and known.shape != x.shape:
         stateful = settings.rule_for(path, known.group)[0].blank_state(known.shape).moments()
         if stateful and g is not None:

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 import mlx.core as mx
 import mlx.nn
 
-from mlx_backend.engine.checks import examine
+from mlx_backend.engine.checks import examine, is_as_known
 from mlx_backend.engine.one_step import OneStep, Rates
 from mlx_backend.engine.routes import Route
 from mlx_backend.engine.trees import Pairs
@@ -125,12 +125,16 @@ class Stepper:
     ) -> tuple[list[ParameterInfo], list[mx.array]]:
         """Check the parameters that will step. Returns this rank's share, and all values."""
         sharding, settings = self.sharding, self.store.settings
-        sharding.inspect(parameters)
         known = self.store.parameters | (sharding.wholes if sharding.shards_state else {})
         infos, xs = [], []
         for path, x in leaves.items():
-            with naming(path):
-                info, x = examine(settings, known.get(path), path, x, gradients[path])
+            info: Any = known.get(path)
+            if not is_as_known(info, x, gradients[path]):
+                with naming(path):
+                    info, x = examine(settings, info, path, x, gradients[path])
             infos.append(info)
             xs.append(x)
+        # Looking through a model's modules takes longer than a small step does.
+        if any(info is not known.get(info.path) for info in infos):
+            sharding.inspect(parameters)
         return sharding.own_members(settings, infos), xs
