@@ -1,4 +1,7 @@
-"""The butterfly network of `refopt.butterfly` on MLX."""
+"""The butterfly network of `refopt.butterfly` on MLX.
+
+`hessian_vector_product` and `rate_for_size` are the reference's own functions.
+"""
 
 import math
 

@@ -35,17 +35,17 @@ class KernelWarning(RuntimeWarning):
 
 def checked_launch(launcher: Launcher, kernel: Kernel, shapes: Sequence[Shape]) -> Launch | None:
     """The kernel for members of these shapes, or None if the caller must use its graph."""
-    if not _is_on_rows(kernel):
-        return None
-    slots = launcher.slots(kernel, len(shapes))
-    # Metal compiles a kernel anew for members that are in its other address space.
-    short = bool(launcher.buffers) and math.prod(shapes[0]) < SHORTEST_IN_DEVICE_MEMORY
-    if not launcher.only_counts and (fault := _fault(launcher, kernel, slots, short)):
+    on_rows, fault = _tracing(kernel)
+    if on_rows and not launcher.only_counts:
+        # Metal compiles a kernel anew for members that are in its other address space.
+        short = bool(launcher.buffers) and math.prod(shapes[0]) < SHORTEST_IN_DEVICE_MEMORY
+        fault = _fault(launcher, kernel, launcher.slots(kernel, len(shapes)), short)
+    if fault:
         if device.current().strict:
             raise KernelError(fault)
         _warn_once(fault)
         return None
-    return _launch(launcher, kernel, tuple(shapes))
+    return _launch(launcher, kernel, tuple(shapes)) if on_rows else None
 
 
 @functools.lru_cache(maxsize=256)
@@ -54,11 +54,14 @@ def _launch(launcher: Launcher, kernel: Kernel, shapes: tuple[Shape, ...]) -> La
 
 
 @functools.lru_cache(maxsize=512)
-def _is_on_rows(kernel: Kernel) -> bool:
+def _tracing(kernel: Kernel) -> tuple[bool, str | None]:
+    """Whether the function is one on rows, and what went wrong if that could not be found out."""
     try:
-        return bool(traced(kernel))
+        return bool(traced(kernel)), None
     except UnsupportedError:
-        return False
+        return False, None
+    except (LookupError, TypeError, ValueError) as error:  # a later MLX may describe traces anew
+        return False, f"the kernel {kernel.name} could not be generated: {error!r}"
 
 
 @functools.cache

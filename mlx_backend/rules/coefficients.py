@@ -27,14 +27,18 @@ def weight_decay(rule: Any, numbers: Numbers, lr: mx.array) -> Scalars:
     """Decoupled decay is x ← keep · x, and coupled decay is g ← g + l2 · x."""
     if getattr(rule, "decoupled_decay", True):
         return {"keep": 1 - lr * numbers.weight_decay}
-    return {"keep": 1.0, "l2": numbers.weight_decay}
+    return {"keep": 1.0} | coupled_decay(numbers)
+
+
+def coupled_decay(numbers: Numbers) -> Scalars:
+    """Without decay, x is bounded first, so that an infinite one does not make the gradient NaN."""
+    bound = mx.where(numbers.weight_decay == 0, 3e38, mx.inf)
+    return {"l2": numbers.weight_decay, "lowest": -bound, "highest": bound}
 
 
 def with_l2(coef: Coefficients, x: mx.array, g: mx.array) -> mx.array:
-    """The gradient after coupled decay. Without decay, an infinite x must not make it NaN."""
-    if not hasattr(coef, "l2"):
-        return g
-    return g + coef.l2 * mx.where(mx.abs(x) < mx.inf, x, mx.where(coef.l2 == 0, 0, x))
+    """The gradient after coupled decay."""
+    return g + coef.l2 * mx.clip(x, coef.lowest, coef.highest) if hasattr(coef, "l2") else g
 
 
 def adam_coefficients(

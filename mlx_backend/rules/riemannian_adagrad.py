@@ -9,7 +9,7 @@ from mlx_backend.engine.update import Coefficients, Scalars, Update, implements
 from mlx_backend.optimizers.base import RuleOptimizer
 from mlx_backend.optimizers.hyperparameters import Number
 from mlx_backend.optimizers.signatures import Shared, declared
-from mlx_backend.rules.coefficients import decayed_rate
+from mlx_backend.rules.coefficients import coupled_decay, decayed_rate
 from mlx_backend.rules.riemannian import (
     FLAT,
     Manifolds,
@@ -27,8 +27,7 @@ class RiemannianAdagradUpdate(Update):
     def coefficients(
         rule: refopt.RiemannianAdagrad, numbers: Numbers, lr: mx.array, t: mx.array
     ) -> Scalars:
-        return {
-            "l2": numbers.weight_decay,
+        return coupled_decay(numbers) | {
             "eps": numbers.eps,
             "rate": -decayed_rate(lr, numbers, t),
         }

@@ -10,7 +10,7 @@ from mlx_backend.manifolds import counterpart
 from mlx_backend.optimizers.base import RuleOptimizer
 from mlx_backend.optimizers.hyperparameters import Number
 from mlx_backend.optimizers.signatures import Pair, Shared, declared
-from mlx_backend.rules.coefficients import adam_coefficients, decayed_rate
+from mlx_backend.rules.coefficients import adam_coefficients, coupled_decay, decayed_rate
 from mlx_backend.rules.riemannian import FLAT, Manifolds, stabilized, tangent_gradient
 from mlx_backend.state.moments import Moments
 from mlx_backend.state.numbers import Numbers
@@ -23,7 +23,7 @@ class RiemannianAdamUpdate(Update):
         rule: refopt.RiemannianAdam, numbers: Numbers, lr: mx.array, t: mx.array
     ) -> Scalars:
         adam = adam_coefficients(numbers, decayed_rate(lr, numbers, t), t, rule.eps_hat)
-        return adam | {"l2": numbers.weight_decay}
+        return adam | coupled_decay(numbers)
 
     @staticmethod
     def update(

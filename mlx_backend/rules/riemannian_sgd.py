@@ -10,6 +10,7 @@ from mlx_backend.manifolds import counterpart
 from mlx_backend.optimizers.base import RuleOptimizer
 from mlx_backend.optimizers.hyperparameters import Number
 from mlx_backend.optimizers.signatures import Shared, declared
+from mlx_backend.rules.coefficients import coupled_decay
 from mlx_backend.rules.riemannian import (
     FLAT,
     Manifolds,
@@ -31,7 +32,7 @@ class RiemannianSGDUpdate(Update):
         rule: refopt.RiemannianSGD, numbers: Numbers, lr: mx.array, t: mx.array
     ) -> Scalars:
         gain = mx.where((t > 1) & (numbers.momentum != 0), numbers.dampening.rest, 1)
-        return {"l2": numbers.weight_decay, "momentum": numbers.momentum, "gain": gain, "rate": -lr}
+        return coupled_decay(numbers) | {"momentum": numbers.momentum, "gain": gain, "rate": -lr}
 
     @staticmethod
     def update(

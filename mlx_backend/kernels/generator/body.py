@@ -12,6 +12,8 @@ in capitals are macros of its header, which say which rows and columns are this 
 import functools
 from collections.abc import Iterable, Iterator
 
+import mlx.core as mx
+
 from mlx_backend.kernels.generator.expressions import SIXTEEN_BIT_FLOATS, held_type, stored_type
 from mlx_backend.kernels.generator.kernel import Kernel, Role
 from mlx_backend.kernels.generator.program import Level, Output, Value, buffer_name, traced
@@ -86,7 +88,9 @@ class _Printer:
                 name = self.names[value]
                 if value not in earlier:
                     lines.append(self._computed(value))
-                    if value.operands and self.kernel.width <= WIDEST_HELD:
+                    # A comparison is quicker to repeat, and g++ vectorizes no load of a bool.
+                    is_costly = value.operands and value.dtype != mx.bool_
+                    if is_costly and self.kernel.width <= WIDEST_HELD:
                         computed_in[value] = lines
                     continue
                 lines.append(f"const {held_type(value.dtype)} {name} = held_{name}[at][turn];")

@@ -24,7 +24,7 @@ from tests.mlx_backend.helpers import DEVICES, on, snapshot
 def breaking():
     """Gives a way to break the generator. Nothing that it generates outlives the test."""
     caches = [program.traced, body.body_of, cpu.source_of, gpu._defined]
-    caches += [self_check._fault, self_check._launch, self_check._warn_once]
+    caches += [self_check._tracing, self_check._fault, self_check._launch, self_check._warn_once]
     for cache in caches:
         cache.cache_clear()
     with pytest.MonkeyPatch.context() as patch:
@@ -75,6 +75,12 @@ def test_training_goes_on_rightly_without_a_broken_kernel(breaking, name, fault)
     assert f"{name} kernel AdamW failed its self-check" in str(seen[0].message)
     for path, x in expected.items():
         np.testing.assert_allclose(parameters[path], x, atol=1e-5)
+
+
+def test_a_trace_that_cannot_be_read_leaves_the_graph(breaking):
+    breaking.setattr(mx, "export_function", lambda note, *_: note({"kind": "of a later MLX"}))
+    with mx.stream(mx.cpu), pytest.warns(optim.KernelWarning, match="could not be generated"):
+        assert optim.SGD(0.5).apply_gradients(mx.ones(1), mx.ones(1)).item() == 0.5
 
 
 @pytest.mark.parametrize("name", ["cpu", "metal-simulator"])
