@@ -2,7 +2,7 @@
 
 import contextlib
 import inspect
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any, ClassVar, Self
 
 import mlx.core as mx
@@ -13,18 +13,17 @@ import refopt
 from mlx_backend.engine.stepper import Stepper
 from mlx_backend.engine.trees import shaped_like
 from mlx_backend.kernels import device
-from mlx_backend.optimizers import checkpoints
+from mlx_backend.optimizers import assigning
 from mlx_backend.optimizers.groups import GroupSettings
 from mlx_backend.optimizers.hyperparameters import Hyperparameters, Number
+from mlx_backend.optimizers.saving import SavesRun
 from mlx_backend.optimizers.settings import CLIPPING
 from mlx_backend.state.sharding import Sharding
-from refopt import Checkpoint, trees
-from refopt.records.files import FilePath, blaming, read_item
-from refopt.records.items import Precision
+from refopt import trees
 from refopt.trees import Tree
 
 
-class RuleOptimizer(mlx.optimizers.Optimizer):
+class RuleOptimizer(SavesRun, mlx.optimizers.Optimizer):
     """An optimizer that applies one of refopt's rules. Use a subclass, such as `AdamW`.
 
     Each hyperparameter that is a float may also be an array, or a schedule that maps `step` to
@@ -104,9 +103,6 @@ class RuleOptimizer(mlx.optimizers.Optimizer):
         with self._on_device():
             return self._stepper.step(gradients, parameters, self._hyperparameters.rates(), assign)
 
-    def _on_device(self) -> contextlib.AbstractContextManager[Any]:
-        return device.entered(self._stepper.place)
-
     def to_device(self, place: device.Place) -> Self:
         """Run the step on this device or stream from now on. No value changes.
 
@@ -157,7 +153,7 @@ class RuleOptimizer(mlx.optimizers.Optimizer):
     @state.setter
     def state(self, state: dict[str, Any]) -> None:
         with self._on_device():
-            checkpoints.assign_state(self._hyperparameters, self._stepper, state)
+            assigning.assign_state(self._hyperparameters, self._stepper, state)
 
     @property
     def learning_rate(self) -> mx.array:
@@ -203,44 +199,9 @@ class RuleOptimizer(mlx.optimizers.Optimizer):
         with self._on_device():
             self._hyperparameters.set(group, name, value)
 
-    def save(self, path: FilePath, model: Tree = None, precision: Precision | None = None) -> None:
-        """Write the run to a file, atomically. If state is sharded, every rank must call this.
-
-        `model` is a Module or a tree of arrays. `precision` converts the moments, as in
-        `refopt.into_item`. The default keeps every bit.
-        """
-        checkpoint = self.checkpoint(model)
-        self._stepper.sharding.on_first_rank(lambda: refopt.save(path, checkpoint, precision))
-
-    def load(self, path: FilePath, model: Tree = None, keep_hyperparameters: bool = False) -> None:
-        """Go on from a saved run. If the file does not fit, RecordError, and nothing changes.
-
-        The saved hyperparameters apply, with a warning where they differ from this optimizer's,
-        unless `keep_hyperparameters` is set.
-        """
-        with blaming(path):
-            saved = Checkpoint.from_item(read_item(path, copy=False))
-            self.prepare_restore(saved, model, keep_hyperparameters)()
-
-    def checkpoint(self, model: Tree = None) -> Checkpoint:
-        """The run in the form that the reference continues from, and that `save` writes."""
-        with self._on_device():
-            return checkpoints.checkpoint(self._hyperparameters, self._stepper.sharding, model)
-
-    def restore(
-        self, checkpoint: Checkpoint, model: Tree = None, keep_hyperparameters: bool = False
-    ) -> None:
-        """`load`, from a checkpoint in memory, such as one from `refopt.interop.from_torch`."""
-        self.prepare_restore(checkpoint, model, keep_hyperparameters)()
-
-    def prepare_restore(self, saved: Checkpoint, model: Tree, keep: bool) -> Callable[[], None]:
-        """Check and convert a checkpoint. Only calling the result changes anything."""
-        with self._on_device():
-            return checkpoints.restoring(self._hyperparameters, self._stepper, saved, model, keep)
-
     def mlx_state(self) -> dict[str, Any]:
         """The state for the optimizer of the same name in `mlx.optimizers`."""
-        return checkpoints.mlx_state(self.checkpoint())
+        return assigning.mlx_state(self.checkpoint())
 
 
 def trainable(parameters: Tree) -> Tree:

@@ -3,28 +3,25 @@
 import warnings
 from collections.abc import Callable
 from dataclasses import replace
-from functools import partial
 from typing import Any
 
 import mlx.core as mx
 import mlx.nn as nn
 import numpy as np
-from mlx.utils import tree_map, tree_unflatten
 
 import refopt
 from mlx_backend.engine.stepper import Stepper
 from mlx_backend.engine.trees import locate
 from mlx_backend.kernels import device
 from mlx_backend.kernels.dtypes import from_numpy, to_numpy
-from mlx_backend.kernels.workarounds import try_eval
 from mlx_backend.optimizers.hyperparameters import Hyperparameters
 from mlx_backend.optimizers.settings import RATE, numbers_in, with_number
 from mlx_backend.state.convert import fields_of, state_of
 from mlx_backend.state.numbers import vectors_of
 from mlx_backend.state.packing import ParameterInfo
 from mlx_backend.state.sharding import Sharding
-from mlx_backend.state.store import COUNTERS, ParameterState, read_states
-from refopt import Checkpoint, RecordError, interop, trees
+from mlx_backend.state.store import COUNTERS, ParameterState
+from refopt import Checkpoint, RecordError, trees
 from refopt.checkpoint import Slot
 from refopt.trees import Tree
 
@@ -53,12 +50,6 @@ def checkpoint(hyperparameters: Hyperparameters, sharding: Sharding, model: Tree
     )
 
 
-def mlx_state(saved: Checkpoint) -> dict[str, Any]:
-    """The state for the optimizer of the same name in `mlx.optimizers`."""
-    flat = interop.to_mlx(saved)
-    return tree_unflatten([(path, from_numpy(array)) for path, array in flat.items()])
-
-
 def restoring(
     hyperparameters: Hyperparameters, stepper: Stepper, saved: Checkpoint, model: Tree, keep: bool
 ) -> Callable[[], None]:
@@ -81,7 +72,7 @@ def restoring(
         dtype = "float32" if slot.dtype == "float64" and not wide else slot.dtype
         info = ParameterInfo(path, slot.shape, dtype, slot.group, slot.sparse)
         if keep:
-            info = info._replace(group=_group_in(own, info, x))
+            info = info._replace(group=group_in(own, info, x))
         _check_fit(path, settings.rule_for(path, info.group)[0], slot, state)
         states.append(ParameterState(info, slot.cohort, state.step, fields_of(state, wide)))
     places = [(*locate(model, path), x) for path, x in weights.items()]
@@ -108,27 +99,6 @@ def restoring(
         mx.eval(store.state, weights)
 
     return commit
-
-
-def assign_state(hyperparameters: Hyperparameters, stepper: Stepper, state: dict[str, Any]) -> None:
-    """Take over a `state`, ours or that of `mlx.optimizers`. Of the numbers, it brings the rate."""
-    store, layout = stepper.store, state.get("layout")
-    if not isinstance(layout, mx.array):
-        arrays = tree_map(lambda a: to_numpy(mx.array(a)), state)
-        saved = interop.from_mlx(arrays, hyperparameters.current())
-        with store.transaction():
-            store.rebuild(store.settings, [])
-            restoring(hyperparameters, stepper, saved, None, keep=True)()
-        store.state["learning_rate"] = mx.array(saved.optimizer.rule.learning_rate)
-    elif try_eval(layout):
-        states = read_states(state, store.settings, partial(_group_in, store.settings))
-        totals = {name: state[name] for name in (*COUNTERS, "learning_rate", "grad_norm")}
-        store.rebuild(store.settings, states)
-        store.state.update(totals)
-    elif layout.shape == store.state["layout"].shape:
-        store.state.update(tree_map(lambda a: a, state))
-    else:
-        raise RecordError("inside mx.compile, only this optimizer's latest state can be assigned")
 
 
 def _weights(
@@ -168,7 +138,7 @@ def _changes(
     infos = (
         ParameterInfo(p, slot.shape, slot.dtype, slot.group) for p, slot in saved.slots.items()
     )
-    if own.groups and (moved := [i.path for i in infos if _group_in(own, i) != i.group]):
+    if own.groups and (moved := [i.path for i in infos if group_in(own, i) != i.group]):
         changes.append(f"{moved[0]!r} stays in the group that it was saved in")
     if saved.scheduled and RATE not in schedules:
         changes.append("the run had a schedule and this optimizer has none, so the rate is fixed")
@@ -185,7 +155,7 @@ def _changes(
     return changes
 
 
-def _group_in(
+def group_in(
     settings: refopt.Optimizer, info: ParameterInfo, x: mx.array | None = None
 ) -> int | None:
     """The group of a parameter. Without its value, a predicate sees its shape and dtype."""

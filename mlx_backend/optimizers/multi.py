@@ -12,14 +12,13 @@ import refopt
 from mlx_backend.engine.trees import shaped_like
 from mlx_backend.optimizers.base import RuleOptimizer, trainable
 from mlx_backend.optimizers.hyperparameters import Number
-from refopt import Checkpoint, RecordError, trees
+from mlx_backend.optimizers.saving import SavesRuns
+from refopt import RecordError, trees
 from refopt.groups import Predicate
-from refopt.records.files import FilePath, blaming, read_item
-from refopt.records.items import Precision
 from refopt.trees import Tree
 
 
-class MultiOptimizer(mlx.optimizers.Optimizer):
+class MultiOptimizer(SavesRuns, mlx.optimizers.Optimizer):
     """Gives each parameter to the first optimizer whose filter takes it. The last has no filter.
 
     Each optimizer clips and skips on its own. For one norm over all, use one with `groups`.
@@ -119,31 +118,3 @@ class MultiOptimizer(mlx.optimizers.Optimizer):
         first, *_ = rates = [float(optimizer.learning_rate) for optimizer in self.optimizers]
         if first and not np.allclose(np.divide(rates, first), self._ratios, rtol=1e-6, atol=0):
             self._ratios = [rate / first for rate in rates]
-
-    def _check_ours(self) -> None:
-        if not all(isinstance(optimizer, RuleOptimizer) for optimizer in self.optimizers):
-            raise TypeError("save and load need every part to be an optimizer of mlx_backend")
-
-    def save(self, path: FilePath, model: Tree = None, precision: Precision | None = None) -> None:
-        """Write the runs of all optimizers to one file. See `RuleOptimizer.save`."""
-        self._check_ours()
-        models = [model] + [None] * len(self.filters)
-        pairs = zip(self.optimizers, models, strict=True)
-        refopt.save(path, [optimizer.checkpoint(model) for optimizer, model in pairs], precision)
-
-    def load(self, path: FilePath, model: Tree = None, keep_hyperparameters: bool = False) -> None:
-        """Go on from a file that `save` wrote. See `RuleOptimizer.load`."""
-        self._check_ours()
-        with blaming(path):
-            items = read_item(path, copy=False)
-            if not isinstance(items, list) or len(items) != len(self.optimizers):
-                raise RecordError(f"it does not hold the runs of {len(self.optimizers)} optimizers")
-            commits = [
-                optimizer.prepare_restore(
-                    Checkpoint.from_item(item), None if i else model, keep_hyperparameters
-                )
-                for i, (optimizer, item) in enumerate(zip(self.optimizers, items, strict=True))
-            ]
-        self._read_ratios()  # in case the saved rates are 0
-        for commit in commits:
-            commit()

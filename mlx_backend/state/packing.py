@@ -16,7 +16,7 @@ import mlx.core as mx
 import refopt
 from mlx_backend.kernels.launchers.launcher import SHORTEST_IN_DEVICE_MEMORY
 from mlx_backend.kernels.workarounds import cut
-from mlx_backend.state.fields import Fields, field_layout
+from mlx_backend.state.fields import Fields, field_layout, stored_fields
 from refopt.arrays import Shape
 
 WIDEST_POINT = 1 << 13  # a kernel gives a point 32 threads at most, and a graph gives it all
@@ -69,6 +69,16 @@ class Pack:
     def size(self) -> int:
         """The number of elements."""
         return sum(map(math.prod, self.shapes))
+
+    def join(self, rule: refopt.Rule[Any], given: list[Fields]) -> Fields:
+        """The pack's state, from each member's. What a member lacks starts afresh."""
+        dtype = self.members[0].dtype
+        fresh = functools.cache(lambda shape: stored_fields(rule, shape, dtype, {}))
+        each = [
+            stored_fields(rule, shape, dtype, fields) if fields else fresh(shape)
+            for shape, fields in zip(self.shapes, given, strict=True)
+        ]
+        return join_fields(self.shapes, each)
 
     def split_fields(self, rule: refopt.Rule[Any], fields: Fields) -> list[Fields]:
         """Each member's state, as views."""

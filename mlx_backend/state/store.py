@@ -6,7 +6,6 @@ same, so every change that the graph should see gives `state["layout"]` a length
 """
 
 import copy
-import functools
 import json
 import zlib
 from collections import defaultdict
@@ -19,9 +18,9 @@ import numpy as np
 
 import refopt
 from mlx_backend.kernels import device
-from mlx_backend.state.fields import RESIDUAL, Fields, stored_fields
+from mlx_backend.state.fields import RESIDUAL, Fields
 from mlx_backend.state.numbers import vectors_of
-from mlx_backend.state.packing import Pack, ParameterInfo, StepGroup, join_fields, packs_of
+from mlx_backend.state.packing import Pack, ParameterInfo, StepGroup, packs_of
 from refopt.trees import naming
 
 COUNTERS = ("step", "skipped_steps", "skipped_rows")
@@ -99,7 +98,7 @@ class StateStore:
                 own = [by_path[info.path] for info in pack.members]
                 kept = existing.get(pack.members) if own[0].steps is None else None
                 name = names[pack] = f"p{len(names)}"
-                arrays[name] = _packed(rule, pack, own) if kept is None else kept
+                arrays[name] = pack.join(rule, [s.fields for s in own]) if kept is None else kept
         parameters = {info.path: info for pack in names for info in pack.members}
         counts = self._counts([by_path[path] for path in parameters])
         self.settings, self.step_groups, self.names = settings, step_groups, names
@@ -177,16 +176,6 @@ class StateStore:
 def _buffers() -> int | None:
     launcher = device.current().launcher
     return launcher.buffers if launcher else None
-
-
-def _packed(rule: refopt.Rule[Any], pack: Pack, states: list[ParameterState]) -> Fields:
-    dtype = pack.members[0].dtype
-    fresh = functools.cache(lambda shape: stored_fields(rule, shape, dtype, {}))
-    each = [
-        stored_fields(rule, info.shape, dtype, fields) if fields else fresh(info.shape)
-        for info, _, _, fields in states
-    ]
-    return join_fields(pack.shapes, each)
 
 
 def read_states(
