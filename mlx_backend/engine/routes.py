@@ -92,6 +92,8 @@ class Route:
                 number, first = number + 1, first + len(found)
             if 0 < stepping[group_slot:first].sum() < first - group_slot:
                 store.let_counts_part()
+        if len(paths) < len(store.slots):
+            store.let_lag()
         self.stepping = mx.array(stepping)
         self.sharing = mx.array(sharing) if sharing.any() else None
 

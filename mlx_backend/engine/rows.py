@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 
 import mlx.core as mx
 
+from mlx_backend.engine.ties import shared_paths
 from mlx_backend.engine.trees import locate
 from mlx_backend.kernels.dtypes import widened
 from refopt import RowGradient, trees
@@ -75,7 +76,8 @@ def value_and_row_grad(
             raise ValueError(f"the model has no trainable parameter {path!r}")
         owner, key = locate(model, path)
         table = owner[key]
-        locate(others, path)[0][key] = {}
+        for name in next((paths for paths in shared_paths(model) if path in paths), [path]):
+            locate(others, name)[0][key] = {}
 
         def of_rows(variables: tuple[mx.array, Tree]) -> Any:
             model.update(variables[1], strict=False)

@@ -5,14 +5,20 @@ from typing import Any, NamedTuple
 import mlx.core as mx
 import mlx.nn
 
+import refopt
+from mlx_backend.engine.adapter import Adapter
 from mlx_backend.engine.checks import examine, is_as_known
 from mlx_backend.engine.one_step import OneStep, Rates
 from mlx_backend.engine.routes import Route
+from mlx_backend.engine.skips import SkipWatch
+from mlx_backend.engine.ties import holders_in
 from mlx_backend.engine.trees import Pairs
 from mlx_backend.kernels import device
+from mlx_backend.state import editing
 from mlx_backend.state.packing import ParameterInfo
 from mlx_backend.state.sharding import Sharding
 from mlx_backend.state.store import StateStore
+from mlx_backend.state.undo import Undo, UndoneOnError
 from refopt import trees
 from refopt.trees import Tree, naming
 
@@ -24,7 +30,13 @@ class Known(NamedTuple):
 
     paths: list[str]
     signature: Any
+    adapter: Adapter | None
     route: Route
+
+    def fits(self, pairs: Pairs) -> bool:
+        """Whether leaves in a tree of the same structure need no new check."""
+        is_alike = self.signature == pairs.signature()
+        return is_alike and (not self.adapter or self.adapter.still_fits(pairs.xs))
 
 
 class Stepper:
@@ -34,28 +46,38 @@ class Stepper:
         place: Where the steps run, or None for MLX's default.
         kernels: What the latest step ran.
         patterns_checked: Whether the patterns of groups and manifolds are known to match.
+        has_idle_ranks: Whether ranks were named that only `fully_shard` could give a use.
     """
 
     def __init__(self, store: StateStore, sharding: Sharding) -> None:
         self.store, self.sharding = store, sharding
         self.place: device.Place | None = None
         self.kernels: str | None = None
-        self.patterns_checked = False
-        self._forget()
-
-    def _forget(self) -> None:
-        self._generation = self.store.generation
+        self.patterns_checked = self.has_idle_ranks = False
+        self._skips = SkipWatch()
+        self._generation: object = None
         self._known: dict[tuple[Any, ...], Known] = {}
         self._shared: dict[Any, Any] = {}
 
     def __getstate__(self) -> dict[str, Any]:
         # Compiled functions cannot be copied, so a copy makes its own.
-        return vars(self) | {"_known": {}, "_shared": {}}
+        return vars(self) | {"_known": {}, "_shared": {}, "_skips": SkipWatch()}
 
-    def admit(self, leaves: dict[str, Any], parameters: Tree) -> None:
-        """Give state to these parameters."""
-        with self.sharding.transaction():
-            infos, _ = self._examine(leaves, dict.fromkeys(leaves), parameters)
+    def snapshot(self) -> Undo:
+        """A call that undoes every step and every change of state from now on."""
+        undo, sharding = self.store.snapshot(), self.sharding
+        shares = {"wholes": dict(sharding.wholes), "owners": dict(sharding.owners)}
+        return lambda: (undo(), vars(sharding).update(shares))
+
+    def admit(self, tree: Tree, parameters: Tree) -> None:
+        """Give state to the leaves of this part of the parameters."""
+        with UndoneOnError(self.snapshot()):
+            self._survey(tree, parameters)
+            leaves = _needing_state(trees.flatten(tree), self.store)
+            paths, xs = list(leaves), list(leaves.values())
+            if adapter := self._adapter(paths, xs):
+                paths, xs = list(adapter.positions), adapter.parameters(xs)
+            infos, _ = self._examine(paths, xs, [None] * len(xs), parameters)
             # Any other tree may lack frozen parameters, so its patterns wait for the first step.
             if isinstance(parameters, mlx.nn.Module):
                 self._check_patterns(parameters)
@@ -65,38 +87,76 @@ class Stepper:
         """The new parameters in the gradients' order. With `assign`, they also replace the old."""
         pairs, store, sharding = Pairs(gradients, parameters), self.store, self.sharding
         known = self._known.get(pairs.structure)
-        is_current = self._generation == store.generation and store.suits_device()
-        if known and is_current and known.signature == pairs.signature():
+        is_current = self._generation is store.generation and store.suits_device()
+        if known and is_current and not store.state["edited"] and known.fits(pairs):
+            _adapt(pairs, known.adapter)
             step = self._started(known, pairs, rates)
         else:
-            with store.transaction(), sharding.transaction():
+            with UndoneOnError(self.snapshot()):
                 known = self._learn(pairs, gradients, parameters)
                 step = self._started(known, pairs, rates)
-        new = step.finish(pairs if assign and not sharding.shards_state else None)
+        is_direct = assign and not sharding.shards_state and not known.adapter
+        new = step.finish(pairs if is_direct else None)
         if sharding.shards_state:
             shares = dict(zip(known.route.paths, new, strict=True))
             wanted = [(p, x.shape, x.dtype) for p, x in zip(known.paths, pairs.xs, strict=True)]
             new = sharding.gather(wanted, [shares.get(path) for path in known.paths])
+        new = known.adapter.leaves(new) if known.adapter else new
+        skipped = store.state["skipped_steps"]
         step.commit(*[pairs.assigning(new)] * assign)
         self.kernels = step.kernels
+        if store.settings.clipping.skips:
+            self._skips.after_step(skipped, store.state["skipped_steps"])
         return new
 
     def _learn(self, pairs: Pairs, gradients: Tree, parameters: Tree) -> Known:
         """Check everything, give state to new parameters, and make the route."""
-        paths = list(trees.flatten(gradients))
+        store, paths, signature = self.store, list(trees.flatten(gradients)), pairs.signature()
         leaves = {path: x for path, x in zip(paths, pairs.xs, strict=True) if x is not None}
         trees.check_gradients_have_parameters(paths, leaves)
-        by_path = dict(zip(paths, pairs.gs, strict=True))
-        infos, pairs.xs[:] = self._examine(leaves, by_path, parameters)
+        # Looking through the whole tree takes longer than a small step does.
+        is_news = self._generation is not store.generation or store.state["edited"] or store.holders
+        if is_news or not leaves.keys() <= store.members.keys():
+            self._survey(gradients, parameters)
+            _refuse_strays(store, paths, parameters)
+        if adapter := self._adapter(paths, pairs.xs):
+            paths = list(adapter.positions)
+        _adapt(pairs, adapter)
+        infos, pairs.xs[:] = self._examine(paths, pairs.xs, pairs.gs, parameters)
         self._check_patterns(parameters)
-        self.store.ensure_state(infos)
-        if self._generation != self.store.generation:
-            self._forget()
-        own = [info.path for info in infos]
-        route = Route(self.store, own, [by_path[path] for path in own], self._shared)
+        if self.has_idle_ranks and not self.sharding.wrapped:
+            raise ValueError(
+                "distributed_group needs shard_state=True or a model under fully_shard. "
+                "To average gradients, use mlx.nn.average_gradients"
+            )
+        store.ensure_state(infos)
+        if self._generation is not store.generation:
+            self._generation, self._known, self._shared = store.generation, {}, {}
+        own, by_path = [info.path for info in infos], dict(zip(paths, pairs.gs, strict=True))
+        route = Route(store, own, [by_path[path] for path in own], self._shared)
         self._known = dict(list(self._known.items())[1 - MOST_ROUTES :])
-        self._known[pairs.structure] = Known(paths, pairs.signature(), route)
+        self._known[pairs.structure] = Known(paths, signature, adapter, route)
         return self._known[pairs.structure]
+
+    def _survey(self, tree: Tree, parameters: Tree) -> None:
+        """Take note of how the parameters are nested, and which of them are shared."""
+        editing.settle(self.store)
+        self.store.outline.add_tree(tree)
+        self.store.share(holders_in(self.store.settings, parameters, self.store.holders))
+
+    def _adapter(self, paths: list[str], xs: list[Any]) -> Adapter | None:
+        store, adapter = self.store, Adapter.of(paths, xs, self.store.holders)
+        paired = adapter.complex_paths if adapter else frozenset()
+        for path in paired:
+            x = xs[adapter.positions[path][0]]  # type: ignore[union-attr]
+            rule = store.settings.rule_for(path, store.settings.group_of(path, x))[0]
+            if not rule.elementwise:
+                raise TypeError(
+                    f"parameter {path!r} is complex, which {type(rule).__name__} cannot step. "
+                    "Give it to a rule such as AdamW with a Group"
+                )
+        store.complex_paths = store.complex_paths.difference(paths) | paired
+        return adapter
 
     def _started(self, known: Known, pairs: Pairs, rates: Rates) -> OneStep:
         sharding, xs, gs = self.sharding, pairs.xs, pairs.gs
@@ -121,20 +181,49 @@ class Stepper:
             self.patterns_checked = True
 
     def _examine(
-        self, leaves: dict[str, Any], gradients: dict[str, Any], parameters: Tree
+        self, paths: list[str], xs: list[Any], gs: list[Any], parameters: Tree
     ) -> tuple[list[ParameterInfo], list[mx.array]]:
         """Check the parameters that will step. Returns this rank's share, and all values."""
         sharding, settings = self.sharding, self.store.settings
         known = self.store.parameters | (sharding.wholes if sharding.shards_state else {})
-        infos, xs = [], []
-        for path, x in leaves.items():
+        infos, values = [], []
+        for path, x, g in zip(paths, xs, gs, strict=True):
             info: Any = known.get(path)
-            if not is_as_known(info, x, gradients[path]):
+            if not is_as_known(info, x, g):
                 with naming(path):
-                    info, x = examine(settings, info, path, x, gradients[path])
+                    info, x = examine(settings, info, path, x, g)
             infos.append(info)
-            xs.append(x)
+            values.append(x)
         # Looking through a model's modules takes longer than a small step does.
         if any(info is not known.get(info.path) for info in infos):
             sharding.inspect(parameters)
-        return sharding.own_members(settings, infos), xs
+        return sharding.own_members(settings, infos), values
+
+
+def _adapt(pairs: Pairs, adapter: Adapter | None) -> None:
+    if adapter:
+        pairs.xs, pairs.gs = adapter.parameters(pairs.xs), adapter.gradients(pairs.xs, pairs.gs)
+
+
+def _needing_state(leaves: dict[str, Any], store: StateStore) -> dict[str, Any]:
+    """Not a quantized layer's integers, nor what may be a further path of a shared parameter."""
+    held = {id(x) for path, x in leaves.items() if path in store.members}
+    return {
+        path: x
+        for path, x in leaves.items()
+        if not isinstance(x, mx.array)
+        or (mx.issubdtype(x.dtype, mx.inexact) and (path in store.members or id(x) not in held))
+    }
+
+
+def _refuse_strays(store: StateStore, paths: list[str], parameters: Tree) -> None:
+    """State for an unknown path, beside a parameter without state, was meant for that one."""
+    strays = [path for path in store.members if path not in store.outline.seen]
+    fresh = (path for path in paths if store.holders.get(path, path) not in store.members)
+    if strays and (new := next(fresh, None)) is not None:
+        present = trees.flatten(parameters)
+        if (stray := next((path for path in strays if path not in present), None)) is not None:
+            raise refopt.RecordError(
+                f"there is state for {stray!r}, which is no parameter, and none for {new!r}. "
+                f"If {new!r} should start afresh, call `init` first"
+            )

@@ -64,6 +64,15 @@ class Pairs:
         """A call that puts these in the parameters' places, and runs no Python to do it."""
         return functools.partial(list, map(operator.setitem, self._owners, self._keys, new))
 
+    def restoring(self) -> Callable[[], object]:
+        """A call that puts the present parameters back wherever they have been replaced."""
+        places = list(zip(self._owners, self._keys, self.xs, strict=True))
+        return lambda: [
+            operator.setitem(owner, key, x)
+            for owner, key, x in places
+            if x is not None and owner[key] is not x
+        ]
+
 
 # No closure: a recursive one is a cycle, which would keep the old arrays alive until Python's
 # next collection, and so keep MLX from freeing or reusing them.
@@ -117,12 +126,14 @@ def shaped_like(gradients: Tree, leaves: Iterator[mx.array]) -> Tree:
 
 def locate(tree: Tree, path: str) -> tuple[Tree, Any]:
     """The container and the key of the leaf at this path, in which a key may itself have dots."""
-    if isinstance(tree, dict) and path in tree:
-        return tree, path
-    head = path.partition(".")[0]
-    for key in [int(head)] if isinstance(tree, list) else [head] if head in tree else tree:
-        if path == str(key):
-            return tree, key
-        if path.startswith(f"{key}.") and isinstance(tree[key], dict | list):
-            return locate(tree[key], path.removeprefix(f"{key}."))
+    if place := next(_places(tree, path), None):
+        return place
     raise ValueError(f"there is no parameter {path!r} in a dict or list")
+
+
+def _places(tree: Tree, path: str) -> Iterator[tuple[Tree, Any]]:
+    for key in tree if isinstance(tree, dict) else range(len(tree)):
+        if path == str(key):
+            yield tree, key
+        elif path.startswith(f"{key}.") and isinstance(tree[key], dict | list):
+            yield from _places(tree[key], path.removeprefix(f"{key}."))

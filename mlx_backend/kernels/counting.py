@@ -40,13 +40,14 @@ def cost_of_step(optimizer: Any, xs: list[mx.array]) -> Cost:
     """The cost of a step of a new optimizer on parameters like these, after their first step."""
     with acting_as(UNRUN_METAL):
         optimizer.init(xs)
-    state = flatten(optimizer.state)
+    packed = dict(dict.items(optimizer.state))  # its real entries, which `mx.compile` takes too
+    state = flatten(packed)
 
     def step(*arrays: mx.array) -> list[mx.array]:
-        optimizer.state = with_leaves(optimizer.state, dict(zip(state, arrays, strict=False)))
+        optimizer.state = with_leaves(packed, dict(zip(state, arrays, strict=False)))
         own = list(arrays[len(state) :])
         new = optimizer.apply_gradients(own[len(xs) :], own[: len(xs)])
-        return list(flatten([new, optimizer.state]).values())
+        return list(flatten([new, packed]).values())
 
     gradients = [mx.zeros_like(x) for x in xs]
     return cost_of(metal_graph(step, *state.values(), *xs, *gradients))

@@ -1,8 +1,7 @@
 """The base class of the backend's optimizers: the interface of `mlx.optimizers`, and more."""
 
-import contextlib
 import inspect
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from typing import Any, ClassVar, Self
 
 import mlx.core as mx
@@ -13,13 +12,17 @@ import refopt
 from mlx_backend.engine.stepper import Stepper
 from mlx_backend.engine.trees import shaped_like
 from mlx_backend.kernels import device
-from mlx_backend.optimizers import assigning
+from mlx_backend.optimizers.attributes import refuse_idle_attribute
 from mlx_backend.optimizers.groups import GroupSettings
 from mlx_backend.optimizers.hyperparameters import Hyperparameters, Number
 from mlx_backend.optimizers.saving import SavesRun
 from mlx_backend.optimizers.settings import CLIPPING
+from mlx_backend.optimizers.state_source import StateSource
+from mlx_backend.optimizers.whole_update import update_wholly
+from mlx_backend.state import editing
+from mlx_backend.state.for_mlx import state_for_mlx
 from mlx_backend.state.sharding import Sharding
-from refopt import trees
+from mlx_backend.state.undo import Undo, UndoneOnError
 from refopt.trees import Tree
 
 
@@ -58,9 +61,13 @@ class RuleOptimizer(SavesRun, mlx.optimizers.Optimizer):
         dialect: str | None = None,
         **given: Any,
     ) -> None:
+        if any("dialect" in group.settings for group in groups):
+            raise TypeError("a Group takes its dialect as `like`")
         self._hyperparameters = Hyperparameters(self.SPEC, given, groups, dialect)
         self._store = self._hyperparameters.store
         self._stepper = Stepper(self._store, Sharding(shard_state, distributed_group))
+        self._stepper.has_idle_ranks = distributed_group is not None and not shard_state
+        self._source = StateSource(self._hyperparameters, self._stepper, chosen=given)
 
     def __init_subclass__(cls, **kwargs: Any) -> None:
         super().__init_subclass__(**kwargs)
@@ -84,7 +91,7 @@ class RuleOptimizer(SavesRun, mlx.optimizers.Optimizer):
         It is optional, except after freezing or unfreezing under a step that you compiled.
         """
         with self._on_device():
-            self._stepper.admit(trees.flatten(trainable(parameters)), parameters)
+            self._stepper.admit(trainable(parameters), parameters)
         self._store.force_retrace()
 
     def update(self, model: mlx.nn.Module, gradients: Tree) -> None:
@@ -93,7 +100,7 @@ class RuleOptimizer(SavesRun, mlx.optimizers.Optimizer):
         if methods == [RuleOptimizer.apply_gradients, mlx.nn.Module.update]:
             self._step(gradients, model, assign=True)
         else:
-            model.update(self.apply_gradients(gradients, model))
+            update_wholly(self, model, gradients)
 
     def apply_gradients(self, gradients: Tree, parameters: Tree) -> Tree:
         """The new parameters, in a tree like `gradients`. `parameters` may hold more."""
@@ -134,26 +141,38 @@ class RuleOptimizer(SavesRun, mlx.optimizers.Optimizer):
         numbers = range(len(self.settings.groups))
         return tuple(GroupSettings(self._hyperparameters, number, self._set) for number in numbers)
 
-    @contextlib.contextmanager
-    def transaction(self) -> Iterator[None]:
-        """A block whose steps and changes of state or settings are undone if it raises."""
-        varying = dict(self._hyperparameters.varying)
-        try:
-            with self._store.transaction(), self._stepper.sharding.transaction():
-                yield
-        except BaseException:
-            self._hyperparameters.varying = varying
-            raise
+    def transaction(self) -> UndoneOnError:
+        """A block whose steps and changes of state or settings are undone if it raises.
+
+        The model is not the optimizer's, so its parameters stay as the block has left them.
+        """
+        return UndoneOnError(self._undoing())
+
+    def _undoing(self) -> Undo:
+        undo, hyperparameters = self._stepper.snapshot(), self._hyperparameters
+        varying = dict(hyperparameters.varying)
+
+        def undo_all() -> None:
+            schedules, hyperparameters.varying = hyperparameters.schedules, varying
+            undo()
+            if hyperparameters.schedules != schedules:
+                self._store.force_retrace()
+
+        return undo_all
 
     @property
     def state(self) -> dict[str, Any]:
-        """Every array of the optimizer. Assigning also accepts the state of `mlx.optimizers`."""
-        return self._store.state
+        """The counters and each parameter's moments, to read and write as in `mlx.optimizers`."""
+        return self._source.branch("")
 
     @state.setter
     def state(self, state: dict[str, Any]) -> None:
-        with self._on_device():
-            assigning.assign_state(self._hyperparameters, self._stepper, state)
+        self._source.assign(state)
+
+    @property
+    def step(self) -> mx.array:
+        """How many steps were taken."""
+        return self._store.state["step"]
 
     @property
     def learning_rate(self) -> mx.array:
@@ -191,17 +210,24 @@ class RuleOptimizer(SavesRun, mlx.optimizers.Optimizer):
 
     def __setattr__(self, name: str, value: Any) -> None:
         if name == "learning_rate" or not self._is_setting(name):
+            if "SPEC" in vars(type(self)):  # the methods of a user's subclass may read any name
+                refuse_idle_attribute(self, name, self.SPEC.__dataclass_fields__)
             super().__setattr__(name, value)
         elif "_stepper" in vars(self):  # before that, `__init__` will set it anew, as MLX's does
             self._set(None, name, value)
 
     def _set(self, group: int | None, name: str, value: Any) -> None:
+        if name == "dialect":
+            raise AttributeError("a dialect is chosen when the optimizer is made: use `like`")
         with self._on_device():
+            editing.settle(self._store)
             self._hyperparameters.set(group, name, value)
+        self._source.chosen.add(name)
 
     def mlx_state(self) -> dict[str, Any]:
-        """The state for the optimizer of the same name in `mlx.optimizers`."""
-        return assigning.mlx_state(self.checkpoint())
+        """A copy of `state` for `mlx.optimizers`: no extras, and moments in the model's dtypes."""
+        with self._on_device():
+            return state_for_mlx(self._store, self._stepper.sharding)
 
 
 def trainable(parameters: Tree) -> Tree:

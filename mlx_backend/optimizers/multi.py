@@ -1,19 +1,27 @@
 """Several optimizers as one, as in `mlx.optimizers`."""
 
-from collections.abc import Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+import itertools
+from collections.abc import Sequence
 from typing import Any
 
 import mlx.core as mx
+import mlx.nn
 import mlx.optimizers
 import numpy as np
 
 import refopt
+from mlx_backend.engine.ties import shared_paths
 from mlx_backend.engine.trees import shaped_like
+from mlx_backend.optimizers.attributes import refuse_idle_attribute
 from mlx_backend.optimizers.base import RuleOptimizer, trainable
 from mlx_backend.optimizers.hyperparameters import Number
+from mlx_backend.optimizers.multi_source import MultiSource
 from mlx_backend.optimizers.saving import SavesRuns
-from refopt import RecordError, trees
+from mlx_backend.optimizers.settings import RATE
+from mlx_backend.optimizers.whole_update import undoing_all, update_wholly
+from mlx_backend.state.editing import has_value
+from mlx_backend.state.undo import Undo, UndoneOnError
+from refopt import trees
 from refopt.groups import Predicate
 from refopt.trees import Tree
 
@@ -30,9 +38,20 @@ class MultiOptimizer(SavesRuns, mlx.optimizers.Optimizer):
     def __init__(self, optimizers: Sequence[Any], filters: Sequence[Predicate] = ()) -> None:
         if len(filters) != len(optimizers) - 1:
             raise ValueError(f"{len(optimizers)} optimizers need {len(optimizers) - 1} filters")
-        self.optimizers, self.filters = list(optimizers), list(filters)
-        self._state: dict[str, Any] = {"states": [optimizer.state for optimizer in optimizers]}
-        self._ratios = [1.0] * len(optimizers)
+        if len(set(map(id, optimizers))) < len(optimizers):
+            raise ValueError("an optimizer is given twice, and would count each step twice")
+        vars(self)["optimizers"], self.filters = list(optimizers), list(filters)
+        self._source = MultiSource(self.optimizers)
+        self._ratios: list[float] | None = None
+        self._read_ratios()
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name == "optimizers":
+            self.optimizers[:] = value
+            return
+        if type(self) is MultiOptimizer:
+            refuse_idle_attribute(self, name, ())
+        super().__setattr__(name, value)
 
     def _parts(self, tree: Tree, parameters: Tree) -> list[Tree]:
         """For each optimizer, the tree with empty dicts in place of the others' leaves."""
@@ -41,11 +60,14 @@ class MultiOptimizer(SavesRuns, mlx.optimizers.Optimizer):
             tables = trees.flatten(parameters)
             trees.check_gradients_have_parameters(sparse, tables)
             leaves |= {path: tables[path] for path in sparse}
-        chosen = {
-            path: next((i for i, takes in enumerate(self.filters) if takes(path, leaf)), -1)
-            for path, leaf in leaves.items()
-        }
-        numbers = [*range(len(self.filters)), -1]
+        names = {path: paths for paths in shared_paths(parameters) for path in paths}
+        numbers = range(len(self.filters) + 1)
+
+        def first_to_take(paths: list[str], leaf: Any) -> int:
+            taking = (i for i, takes in enumerate(self.filters) for p in paths if takes(p, leaf))
+            return next(taking, numbers[-1])
+
+        chosen = {p: first_to_take(names.get(p, [p]), leaf) for p, leaf in leaves.items()}
         return [trees.with_leaves(tree, {p: {} for p in leaves if chosen[p] != n}) for n in numbers]
 
     def init(self, parameters: Tree) -> None:
@@ -55,36 +77,30 @@ class MultiOptimizer(SavesRuns, mlx.optimizers.Optimizer):
         ):
             optimizer.init(part)
 
+    def update(self, model: mlx.nn.Module, gradients: Tree) -> None:
+        """Step the model's parameters."""
+        update_wholly(self, model, gradients)
+
     def apply_gradients(self, gradients: Tree, parameters: Tree) -> Tree:
         """The new parameters. If one optimizer refuses its part, none has stepped."""
         new: dict[str, mx.array] = {}
-        with self._transaction():
+        with UndoneOnError(self._undoing()):
             parts = self._parts(gradients, parameters)
             for optimizer, part in zip(self.optimizers, parts, strict=True):
                 new |= trees.flatten(optimizer.apply_gradients(part, parameters))
         return shaped_like(gradients, map(new.__getitem__, trees.flatten(gradients)))
 
-    @contextmanager
-    def _transaction(self) -> Iterator[None]:
-        with ExitStack() as stack:
-            for optimizer in self.optimizers:
-                if isinstance(optimizer, RuleOptimizer):
-                    stack.enter_context(optimizer.transaction())
-            yield
+    def _undoing(self) -> Undo:
+        return undoing_all(self.optimizers)
 
     @property
     def state(self) -> dict[str, Any]:
         """The optimizers' states, under "states"."""
-        return self._state
+        return self._source.root()
 
     @state.setter
     def state(self, state: dict[str, Any]) -> None:
-        if len(state.get("states", ())) != len(self.optimizers):
-            raise RecordError(f'expected {len(self.optimizers)} states under "states"')
-        with self._transaction():
-            for optimizer, own in zip(self.optimizers, state["states"], strict=True):
-                optimizer.state = own
-        self._state["states"] = [optimizer.state for optimizer in self.optimizers]
+        self._source.assign(state)
 
     @property
     def kernels(self) -> str | None:
@@ -107,14 +123,45 @@ class MultiOptimizer(SavesRuns, mlx.optimizers.Optimizer):
 
     @learning_rate.setter
     def learning_rate(self, rate: Number) -> None:
-        self._read_ratios()
-        for optimizer, ratio in zip(self.optimizers, self._ratios, strict=True):
-            optimizer.learning_rate = (
-                (lambda step, ratio=ratio: rate(step) * ratio) if callable(rate) else rate * ratio
+        if not self._read_ratios():
+            raise ValueError(
+                "the first rate is 0, so the rates have no ratios to keep. Set each optimizer's own"
             )
+        for optimizer in self.optimizers:
+            if not hasattr(optimizer, "_undoing") and (callable(rate) or _schedule_of(optimizer)):
+                raise TypeError("an optimizer of mlx.optimizers cannot change its schedule")
+        ratios = self._ratios or [1.0] * len(self.optimizers)
+        with UndoneOnError(self._undoing()):
+            for optimizer, ratio in zip(self.optimizers, ratios, strict=True):
+                optimizer.learning_rate = (
+                    (lambda step, r=ratio: rate(step) * r) if callable(rate) else rate * ratio
+                )
 
-    def _read_ratios(self) -> None:
-        """While the first rate is 0, the ratios from before hold. So do those that only rounded."""
-        first, *_ = rates = [float(optimizer.learning_rate) for optimizer in self.optimizers]
-        if first and not np.allclose(np.divide(rates, first), self._ratios, rtol=1e-6, atol=0):
-            self._ratios = [rate / first for rate in rates]
+    def _read_ratios(self) -> bool:
+        """Whether there are ratios. While the first rate is 0, earlier or later ones hold."""
+        rates = [getattr(optimizer, "learning_rate", 0) for optimizer in self.optimizers]
+        if not has_value(rates):
+            return self._ratios is not None
+        if not rates[0] and any(map(_schedule_of, self.optimizers)):
+            rates = self._rates_ahead() or rates
+        if rates[0]:
+            ratios = [float(rate) / float(rates[0]) for rate in rates]
+            is_known = self._ratios and len(ratios) == len(self._ratios)
+            if not (is_known and np.allclose(ratios, self._ratios or (), rtol=1e-6, atol=0)):
+                self._ratios = ratios  # and not when they have only been rounded
+        return self._ratios is not None or not any(rates)
+
+    def _rates_ahead(self) -> list[Any] | None:
+        """The rates early in a warm-up from 0, if their ratios stay the same through it."""
+        pairs = [(_schedule_of(o), getattr(o, "learning_rate", 0)) for o in self.optimizers]
+        steps = (self.step + ahead for ahead in (4**power for power in range(12)))
+        ahead = ([float(f(step) if f else rate) for f, rate in pairs] for step in steps)
+        found = list(itertools.islice((rates for rates in ahead if rates[0]), 2))
+        ratios = [np.divide(rates, rates[0]) for rates in found]
+        return found[0] if found and np.allclose(ratios[0], ratios[-1], rtol=1e-3, atol=0) else None
+
+
+def _schedule_of(optimizer: Any) -> Any:
+    if isinstance(optimizer, RuleOptimizer):
+        return optimizer._hyperparameters.schedules.get(RATE)
+    return getattr(optimizer, "_schedulers", {}).get("learning_rate")

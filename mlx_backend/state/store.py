@@ -1,29 +1,31 @@
-"""The optimizer's `state` dict, and the layout that says what its arrays are.
+"""The dict that holds all arrays of an optimizer, and the layout that says what its arrays are.
 
 A user's `mx.compile(step, inputs=state, outputs=state)` holds on to that dict, so it is only ever
 changed in place. It keeps its compiled graph for as long as the shapes of the arrays stay the
 same, so every change that the graph should see gives `state["layout"]` a length it never had.
 """
 
-import copy
+import itertools
 import json
 import zlib
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager
 from typing import Any, NamedTuple
 
 import mlx.core as mx
 import numpy as np
+from mlx.utils import tree_map
 
 import refopt
 from mlx_backend.kernels import device
 from mlx_backend.state.fields import RESIDUAL, Fields
+from mlx_backend.state.members import Member
 from mlx_backend.state.numbers import vectors_of
+from mlx_backend.state.outline import Outline
 from mlx_backend.state.packing import Pack, ParameterInfo, StepGroup, packs_of
-from refopt.trees import naming
 
 COUNTERS = ("step", "skipped_steps", "skipped_rows")
+TOTALS = (*COUNTERS, "learning_rate", "grad_norm")
 
 
 class ParameterState(NamedTuple):
@@ -47,10 +49,18 @@ class StateStore:
     - `counts[slot]`: the step count of a parameter, with a spare 0 at the end, since safetensors
       takes no empty array;
     - `numbers`: the vectors of `mlx_backend.state.numbers`;
-    - `layout`: the members of the packs, as compressed JSON.
+    - `layout`: the members of the packs, as compressed JSON;
+    - `edited[path]`: what a user has put in place of a parameter's state, until it is packed;
+    - `own`, if there are any: the entries that a user has added under keys of their own.
 
     Attributes:
+        members: Where each parameter's state is.
+        complex_paths: The parameters that step as pairs of reals.
+        holders: For each further path of a shared parameter, the path that has its state.
         generation: Differs for every layout.
+        has_rows: Whether any parameter has had a RowGradient.
+        is_new: Whether no parameter has had state yet, and no count has been set.
+        may_lag: Whether a parameter may have taken fewer steps than the optimizer.
         counts_agree: Whether the parameters of each step group are known to have equal counts.
     """
 
@@ -59,10 +69,15 @@ class StateStore:
         self.state["learning_rate"] = mx.array(settings.rule.learning_rate)
         self.state["grad_norm"] = mx.array(0.0)
         self.state["numbers"] = vectors_of(settings)
+        self.state["edited"] = {}
+        self.outline = Outline()
+        self.complex_paths: frozenset[str] = frozenset()
+        self.holders: dict[str, str] = {}
         self.names: dict[Pack, str] = {}
         self._lengths: set[int] = set()
-        self.counts_agree = True
+        self.counts_agree, self.may_lag = True, False
         self.rebuild(settings, [])
+        self.is_new = True
 
     def unpacked(self, with_steps: bool = False) -> list[ParameterState]:
         """Every parameter's state, as views. Reading the step counts waits for the device."""
@@ -91,25 +106,39 @@ class StateStore:
         existing = {pack.members: self[pack] for pack in self.names} if reuse else {}
         buffers, step_groups, arrays = _buffers(), [], {}
         names: dict[Pack, str] = {}
-        for (rule, group, *_), infos in together.items():
+        members: dict[str, Member] = {}
+        cohorts: dict[Any, Iterator[int]] = defaultdict(itertools.count)
+        for (rule, group, _, partial), infos in together.items():
+            number = next(cohorts[rule, group, partial])
             packs = packs_of(infos, rule, settings.clipping, buffers)
             step_groups.append(StepGroup(rule, group, packs))
             for pack in packs:
                 own = [by_path[info.path] for info in pack.members]
                 kept = existing.get(pack.members) if own[0].steps is None else None
                 name = names[pack] = f"p{len(names)}"
+                for position, info in enumerate(pack.members):
+                    members[info.path] = Member(rule, pack, position, number)
                 arrays[name] = pack.join(rule, [s.fields for s in own]) if kept is None else kept
         parameters = {info.path: info for pack in names for info in pack.members}
         counts = self._counts([by_path[path] for path in parameters])
         self.settings, self.step_groups, self.names = settings, step_groups, names
-        self.parameters, self.buffers = parameters, buffers
+        self.parameters, self.members, self.buffers = parameters, members, buffers
+        self.is_new = False
+        self.has_rows = any(info.sparse for info in parameters.values())
+        self.may_lag = self.may_lag or any(state.steps for state in by_path.values())
         self.slots = {path: slot for slot, path in enumerate(parameters)}
-        self.state.update(counts=counts, packs=arrays)
+        self.state.update(counts=counts, packs=arrays, edited={})
+        self._outline_parameters()
         self.force_retrace()
-        self.generation = len(self._lengths)
+        self.generation = object()
         if all(state.steps is not None for state in by_path.values()):
             counted = ({by_path[info.path].steps for info in own} for own in together.values())
             self.counts_agree = all(len(steps) == 1 for steps in counted)
+
+    def _outline_parameters(self) -> None:
+        edited = self.state["edited"]
+        for path in (*self.parameters, *filter(edited.get, edited)):
+            self.outline.add_path(path)
 
     def _counts(self, states: list[ParameterState]) -> mx.array:
         given = mx.array(np.array([state.steps or 0 for state in states] + [0], np.uint64))
@@ -134,23 +163,51 @@ class StateStore:
             self.force_retrace()  # there, a graph that was traced so far reads one count for all
         self.counts_agree = False
 
-    @contextmanager
-    def transaction(self) -> Iterator[None]:
-        """Undo any change of layout or state if the block raises."""
+    def let_lag(self) -> None:
+        """Take note that some parameter may sit out a step."""
+        if not self.may_lag:
+            self.force_retrace()  # a trace that has read the state may have left the counts out
+        self.may_lag = True
+
+    def snapshot(self) -> Callable[[], None]:
+        """A call that undoes every change of layout or state from now on."""
         attributes = dict(vars(self))
         state = self.state | {
-            "numbers": copy.copy(self.state["numbers"]),
-            "packs": {name: dict(fields) for name, fields in self.state["packs"].items()},
+            name: tree_map(lambda leaf: leaf, self.state[name])
+            for name in self.state.keys() & {"numbers", "packs", "edited", "own"}
         }
-        try:
-            yield
-        except BaseException:
+
+        def undo() -> None:
             counts_have_parted = self.counts_agree < attributes["counts_agree"]
+            may_lag = self.may_lag
             vars(self).update(attributes)
+            self.state.pop("own", None)
             self.state.update(state)
+            self._outline_parameters()
+            if may_lag:
+                self.let_lag()
             if counts_have_parted:
                 self.let_counts_part()  # the step that parts them is ready to run again
-            raise
+
+        return undo
+
+    def share(self, holders: dict[str, str]) -> None:
+        """Hold one state for each shared parameter, given the holder for each of its paths.
+
+        Of several states the last is kept, since `nn.value_and_grad` gave it all the gradients.
+        """
+        further = {path: holder for path, holder in holders.items() if path != holder}
+        if further != self.holders:
+            self.holders, self.generation = further, object()
+        if further.keys().isdisjoint(self.members):
+            return
+        states = {state.info.path: state for state in self.unpacked()}
+        last = {to: (path, states.pop(path)) for path, to in holders.items() if path in states}
+        self.slots = self.slots | {to: self.slots[path] for to, (path, _) in last.items()}
+        for to, (_, state) in last.items():
+            info = state.info._replace(path=to)
+            states[to] = state._replace(info=info._replace(group=group_of(self.settings, info)))
+        self.rebuild(self.settings, states.values())
 
     def suits_device(self) -> bool:
         """Whether the packs were made for a device with the limits of the present one."""
@@ -166,6 +223,7 @@ class StateStore:
             old = states.get(info.path)
             if old is None or old.info.shape != info.shape:
                 states[info.path] = ParameterState(info, None, 0, {})
+                self.may_lag = self.may_lag or not self.is_new
                 continue
             if old.info.dtype != info.dtype:
                 old.fields.pop(RESIDUAL, None)
@@ -173,46 +231,11 @@ class StateStore:
         self.rebuild(self.settings, states.values(), reuse=True)
 
 
+def group_of(settings: refopt.Optimizer, info: ParameterInfo) -> int | None:
+    """The group of a parameter whose value is not at hand. A predicate sees zeros like it."""
+    return settings.group_of(info.path, mx.zeros(info.shape, getattr(mx, info.dtype)))
+
+
 def _buffers() -> int | None:
     launcher = device.current().launcher
     return launcher.buffers if launcher else None
-
-
-def read_states(
-    state: dict[str, Any],
-    settings: refopt.Optimizer,
-    group_of: Callable[[ParameterInfo], int | None],
-) -> list[ParameterState]:
-    """The parameters' states in a `state` that has been through, say, safetensors, if they fit."""
-    states: list[ParameterState] = []
-    try:
-        layout, counts = _read_layout(state["layout"]), state.get("counts", [])
-        if not isinstance(counts, mx.array):  # format version 1 has one count for each cohort
-            counts = mx.array([counts[cohort] for cohort, pack in layout for _ in pack.members])
-        steps: Any = counts.tolist()
-        for number, (cohort, pack) in enumerate(layout):
-            infos = [info._replace(group=group_of(info)) for info in pack.members]
-            # Flattening a tree drops its empty dicts.
-            arrays = state.get("packs", {}).get(f"p{number}", {})
-            each = {}
-            for position, info in enumerate(infos):
-                rule = settings.rule_for(info.path, info.group)[0]
-                if rule not in each:
-                    with naming(info.path):
-                        each[rule] = pack.split_fields(rule, arrays)
-                states.append(
-                    ParameterState(info, cohort, steps[len(states)], each[rule][position])
-                )
-    except (LookupError, TypeError, ValueError, zlib.error) as error:
-        raise refopt.RecordError(f"the state does not fit this optimizer: {error}") from None
-    return states
-
-
-def _read_layout(text: mx.array) -> list[tuple[int, Pack]]:
-    """Each pack, after the number of its cohort."""
-    cohorts = json.loads(zlib.decompressobj().decompress(np.asarray(text).tobytes()))
-    return [
-        (cohort, Pack(tuple(ParameterInfo(m[0], tuple(m[1]), *m[2:]) for m in members)))
-        for cohort, packs in enumerate(cohorts)
-        for (members,) in packs
-    ]

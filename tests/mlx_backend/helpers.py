@@ -10,6 +10,7 @@ from mlx.utils import tree_map
 from mlx_backend.kernels.device import CPU, SIMULATOR, Device, acting_as
 from mlx_backend.kernels.dtypes import to_numpy
 from mlx_backend.kernels.launchers.gpu import GpuLaunch, Metal
+from mlx_backend.optimizers.state_view import PACKED
 
 
 class UnfusedLaunch(GpuLaunch):
@@ -70,3 +71,8 @@ def module(**arrays):
     for name, array in arrays.items():
         setattr(model, name, array)
     return model
+
+
+def packed(optimizer):
+    """The arrays that the optimizer really holds, and that `mx.eval` finds in its state."""
+    return dict.__getitem__(optimizer.state, PACKED)

@@ -12,7 +12,7 @@ import mlx_backend as optim
 from mlx_backend.engine import cpu
 from mlx_backend.kernels.dtypes import to_numpy
 from refopt.trees import flatten
-from tests.mlx_backend.helpers import module, on, ones_for
+from tests.mlx_backend.helpers import module, on, ones_for, packed
 
 NARROW = {"state_dtype": "int8", "rounding": "stochastic"}
 
@@ -54,7 +54,7 @@ def test_a_packed_parameter_steps_as_it_would_alone(device, dtype):
     parameters = {str(i): mx.random.normal(s).astype(dtype) for i, s in enumerate(shapes)}
     with on(device):
         together = run(optimizer := optim.AdamW(0.01), parameters)
-        assert len(optimizer.state["packs"]) < 12
+        assert len(packed(optimizer)["packs"]) < 12
         for path in list(parameters)[30:]:
             assert run(optim.AdamW(0.01), {path: parameters[path]})[path] == together[path]
 
@@ -105,7 +105,7 @@ def test_an_update_in_place_allocates_nothing_and_changes_no_array_that_is_held(
             model.w,
             model.w[3],
             np.asarray(model.w),
-            *flatten(optimizer.state["packs"]).values(),
+            *flatten(packed(optimizer)["packs"]).values(),
         ]
         before, pending = [np.array(a) for a in held], model.w * 1
         for _ in range(2):

@@ -168,7 +168,7 @@ def test_state_survives_safetensors_and_assignment(tmp_path, compiled, source):
     for size in (1, -3):
         first.update(model, tree_map(lambda g: size * g, ones_for(model)))
     mx.save_safetensors(path := tmp_path / "state.safetensors", dict(tree_flatten(first.state)))
-    resumed, second = network(1), optim.AdamW(9.0)
+    resumed, second = network(1), optim.AdamW(9.0, bias_correction=True)
     step, _ = stepper(second, resumed, compiled)
     step(), step()
     resumed.update(model.parameters())

@@ -8,6 +8,7 @@ import pytest
 import mlx_backend as optim
 from mlx_backend.kernels.counting import cost_of, cost_of_step, metal_graph
 from refopt.trees import flatten
+from tests.mlx_backend.helpers import packed
 from tests.support import ELEMENTWISE, EUCLIDEAN, RIEMANNIAN, settings_for
 
 CPU_ONLY = {"QRF", "SVD", "Inverse", "Cholesky", "LUF", "Eig", "Eigh"}
@@ -34,7 +35,7 @@ def lacking_in_step(optimizer, x, sparse=False):
         for _ in range(2):
             gradients = {"a": optim.RowGradient(indices, x[:2]) if sparse else x, "b": x}
             parameters = optimizer.apply_gradients(gradients, parameters)
-        return list(flatten([parameters, optimizer.state]).values())
+        return list(flatten([parameters, packed(optimizer)]).values())
 
     return lacking_on_metal(steps, x, mx.array([0, 1], mx.int64))
 
@@ -90,7 +91,7 @@ def cost_per_tensor(make, x):
     """Dispatches, and bytes as a multiple of reading and writing each array once."""
     few, more = (cost_of_step(make(), [x * 1 for _ in range(count)]) for count in (2, 4))
     (optimizer := make()).init(x)
-    state = sum(array.nbytes for array in flatten(optimizer.state["packs"]).values())
+    state = sum(array.nbytes for array in flatten(packed(optimizer)["packs"]).values())
     least = 2 * state + 3 * x.nbytes
     return (more.dispatches - few.dispatches) / 2, (more.bytes_moved - few.bytes_moved) / 2 / least
 

@@ -9,7 +9,7 @@ from mlx_backend.kernels import narrow
 from mlx_backend.kernels.dtypes import from_numpy, to_numpy
 from refopt import narrow as specified
 from refopt.trees import flatten
-from tests.mlx_backend.helpers import module, on, snapshot, stepper
+from tests.mlx_backend.helpers import module, on, packed, snapshot, stepper
 from tests.support import EUCLIDEAN, same_bits, settings_for
 
 
@@ -174,8 +174,8 @@ def test_bytes_per_parameter(state_dtype, size):
     )
     x = mx.ones((64, 64), mx.bfloat16)
     x = optimizer.apply_gradients(x, x)
-    assert sum(a.nbytes for a in flatten([x, optimizer.state["packs"]]).values()) == size * x.size
-    assert sum(a.nbytes for a in flatten(optimizer.state | {"packs": {}}).values()) < 300
+    assert sum(a.nbytes for a in flatten([x, packed(optimizer)["packs"]]).values()) == size * x.size
+    assert sum(a.nbytes for a in flatten(packed(optimizer) | {"packs": {}}).values()) < 300
 
 
 @given(

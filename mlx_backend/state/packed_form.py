@@ -1,0 +1,68 @@
+"""The store's own dict, as a compiled function hands it on and as version 0.1.0 flattened it."""
+
+import json
+import zlib
+from typing import Any
+
+import mlx.core as mx
+import numpy as np
+from mlx.utils import tree_map
+
+import refopt
+from mlx_backend.state.editing import has_value
+from mlx_backend.state.packing import Pack, ParameterInfo
+from mlx_backend.state.store import TOTALS, ParameterState, StateStore, group_of
+from mlx_backend.state.tree_edits import as_array
+from refopt.trees import naming
+
+
+def adopt_packed(store: StateStore, state: dict[str, Any]) -> None:
+    """Take over such a dict. Of the numbers it brings the rate, as a state of MLX does."""
+    state = tree_map(lambda leaf: as_array("", leaf) if hasattr(leaf, "shape") else leaf, state)
+    if has_value(state["layout"]):
+        states = _read_states(state, store.settings)
+        names = {*TOTALS, "edited", "own", *["numbers"] * (not has_value(store.state["numbers"]))}
+        store.rebuild(store.settings, states)
+        store.may_lag = True
+        state = {name: value for name, value in state.items() if name in names}
+    elif state["layout"].shape != store.state["layout"].shape:
+        raise refopt.RecordError(
+            "inside mx.compile, only this optimizer's latest state can be assigned"
+        )
+    store.state.pop("own", None)
+    store.state.update(state)
+
+
+def _read_states(state: dict[str, Any], settings: refopt.Optimizer) -> list[ParameterState]:
+    states: list[ParameterState] = []
+    try:
+        layout, counts = _read_layout(state["layout"]), state.get("counts", [])
+        if not isinstance(counts, mx.array):  # format version 1 has one count for each cohort
+            counts = mx.array([counts[cohort] for cohort, pack in layout for _ in pack.members])
+        steps: Any = counts.tolist()
+        for number, (cohort, pack) in enumerate(layout):
+            infos = [info._replace(group=group_of(settings, info)) for info in pack.members]
+            # Flattening a tree drops its empty dicts.
+            arrays = state.get("packs", {}).get(f"p{number}", {})
+            each = {}
+            for position, info in enumerate(infos):
+                rule = settings.rule_for(info.path, info.group)[0]
+                if rule not in each:
+                    with naming(info.path):
+                        each[rule] = pack.split_fields(rule, arrays)
+                states.append(
+                    ParameterState(info, cohort, steps[len(states)], each[rule][position])
+                )
+    except (LookupError, TypeError, ValueError, zlib.error) as error:
+        raise refopt.RecordError(f"the state does not fit this optimizer: {error}") from None
+    return states
+
+
+def _read_layout(text: mx.array) -> list[tuple[int, Pack]]:
+    """Each pack, after the number of its cohort."""
+    cohorts = json.loads(zlib.decompressobj().decompress(np.asarray(text).tobytes()))
+    return [
+        (cohort, Pack(tuple(ParameterInfo(m[0], tuple(m[1]), *m[2:]) for m in members)))
+        for cohort, packs in enumerate(cohorts)
+        for (members,) in packs
+    ]
