@@ -178,16 +178,19 @@ class StateStore:
         }
 
         def undo() -> None:
-            counts_have_parted = self.counts_agree < attributes["counts_agree"]
-            may_lag = self.may_lag
+            # Routes that were made meanwhile may run again, so what they have noted still holds.
+            may_lag, counts_agree = self.may_lag, self.counts_agree
+            has_traced = self.state["layout"].size != state["layout"].size
             vars(self).update(attributes)
+            self.may_lag, self.counts_agree = (
+                self.may_lag or may_lag,
+                self.counts_agree & counts_agree,
+            )
             self.state.pop("own", None)
             self.state.update(state)
             self._outline_parameters()
-            if may_lag:
-                self.let_lag()
-            if counts_have_parted:
-                self.let_counts_part()  # the step that parts them is ready to run again
+            if has_traced:  # or the trace that changed the layout would run again, without Python
+                self.force_retrace()
 
         return undo
 
