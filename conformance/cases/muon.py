@@ -49,6 +49,12 @@ MISTAKES = [
             "gram * gram",
         ),
         (
+            "muon-coefficients-ignored",
+            "The iteration uses the usual coefficients, whatever ns_coefficients says.",
+            "self.ns_coefficients",
+            "(3.4445, -4.775, 2.0315)",
+        ),
+        (
             "muon-spectral-norm",
             "The matrix is divided by its spectral norm and not its Frobenius norm.",
             "np.sqrt(np.sum(d * d))",
@@ -77,6 +83,9 @@ def cases() -> list[Case]:
             "muon-scale-from-unflattened-shape",
             shapes=[(12, 3, 3, 1)],
             needs=["any-rank"],
+        ),
+        r.case(
+            "coefficients", "muon-coefficients-ignored", ns_coefficients=(15 / 8, -5 / 4, 3 / 8)
         ),
         r.case("no-lookahead", "muon-nesterov-forced", steps=3, nesterov=False),
         r.case(

@@ -8,11 +8,16 @@ from conformance.protocol.case import Request
 from refopt.configuration import Configuration
 from refopt.rule import rule_named
 
+# Settings that are younger than protocol 1. An adapter need not know them, so it is sent one only
+# in a case that changes it, and such a case only if it declares the setting by name.
+LATER_SETTINGS = frozenset({"ns_coefficients"})
+
 
 def settings_of(configuration: Configuration) -> dict[str, Any]:
-    """Every field as plain data."""
+    """Every field as plain data, except later settings that are at their defaults."""
+    left_out = {"type", "dialect"} | (LATER_SETTINGS - configuration.non_defaults().keys())
     fields = refopt.into_item(configuration)
-    return {name: value for name, value in fields.items() if name not in ("type", "dialect")}
+    return {name: value for name, value in fields.items() if name not in left_out}
 
 
 def rule_of(request: Request) -> refopt.Rule[Any]:

@@ -27,7 +27,7 @@ SETTINGS = {
     "AdaDelta": {"rho", "eps"},
     "Lion": {"betas"},
     "Adafactor": {"eps", "decay_rate", "clip_threshold", "relative_step"},
-    "Muon": {"momentum", "nesterov", "ns_steps"},
+    "Muon": {"momentum", "nesterov", "ns_steps", "ns_coefficients"},
 }
 
 
@@ -44,6 +44,8 @@ class KerasRun(Run):
         rule, given = self.request["rule"], requests.given_settings(self.request)
         if "betas" in given:
             given["beta_1"], given["beta_2"] = given.pop("betas")
+        if "ns_coefficients" in given:
+            given["muon_a"], given["muon_b"], given["muon_c"] = given.pop("ns_coefficients")
         if rule == "Adafactor" and "eps" in given:
             given["epsilon_1"], given["epsilon_2"] = given.pop("eps")
         arguments = {RENAMED.get(name, name): value for name, value in given.items()}

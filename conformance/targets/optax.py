@@ -36,6 +36,7 @@ ARGUMENTS = {
         "weight_decay": "weight_decay",
         "nesterov": "nesterov",
         "ns_steps": "ns_steps",
+        "ns_coefficients": "ns_coeffs",
     },
 }
 

@@ -4,6 +4,7 @@ from collections.abc import Collection, Mapping
 from typing import Any
 
 from conformance.protocol.case import Case, Reply, Request
+from conformance.protocol.requests import LATER_SETTINGS
 from refopt.arrays import Array
 
 
@@ -21,7 +22,8 @@ class Target:
     Attributes:
         like: The dialect to judge it by. None is refopt's own.
         compiles_slowly: Have `refopt check` spread the subjects over several processes.
-        supports: For each subject, such as "Adam", its features. "*" stands for all of either.
+        supports: For each subject, such as "Adam", its features. "*" stands for all of either,
+            except the `LATER_SETTINGS`.
     """
 
     name: str = "custom"
@@ -47,7 +49,7 @@ class Target:
     def declares(self, subject: str, feature: str) -> bool:
         """Whether the target has this feature for this subject."""
         features = self.supports.get(subject, self.supports.get("*", ()))
-        return feature in features or "*" in features
+        return feature in features or ("*" in features and feature not in LATER_SETTINGS)
 
     def require_device(self, device: str | None) -> None:
         """Raise if a device was asked for and the target runs on another."""

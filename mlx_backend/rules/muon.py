@@ -1,6 +1,7 @@
 """Muon, on a batch of matrices of one shape."""
 
 import math
+from collections.abc import Sequence
 from typing import Literal, Unpack
 
 import mlx.core as mx
@@ -8,6 +9,7 @@ import numpy as np
 
 import refopt
 from mlx_backend.engine.update import Coefficients, Scalars, Update, implements
+from mlx_backend.kernels.norms import root
 from mlx_backend.kernels.workarounds import fusion_barrier, kernel_input
 from mlx_backend.optimizers.base import RuleOptimizer
 from mlx_backend.optimizers.hyperparameters import Number
@@ -19,6 +21,10 @@ from mlx_backend.rules.coefficients import (
 )
 from mlx_backend.state.moments import Moments
 from mlx_backend.state.numbers import Numbers
+
+# Sums and matrix products add along an axis one by one, which costs digits if it is long.
+# A matrix with a side beyond LONG is therefore cut into blocks, whose results are added.
+LONG, BLOCK = 16384, 4096
 
 
 @implements(refopt.Muon)
@@ -38,6 +44,7 @@ class MuonUpdate(Update):
             "of_g": of_g,
             "eps": numbers.eps,
             "rate": lr,
+            **dict(zip("abc", numbers.ns_coefficients, strict=True)),
         }
 
     @staticmethod
@@ -50,10 +57,9 @@ class MuonUpdate(Update):
         if len(state.shape) < 2:
             return coef.keep * x - coef.rate * d
         rows, columns = state.shape[0], math.prod(state.shape[1:])
-        o = d.reshape(-1, rows, columns)
-        size = mx.sqrt(mx.square(o).sum(2, keepdims=True).sum(1, keepdims=True))
-        o = o / fusion_barrier(mx.maximum(size, coef.eps) if rule.eps_as_floor else size + coef.eps)
-        o = _newton_schulz(o, rule.ns_steps).reshape(x.shape)
+        o = _normalized(_in_blocks(d.reshape(-1, rows, columns)), coef.eps, rule.eps_as_floor)
+        o = _newton_schulz(o, coef, rule.ns_steps, tall=rows > columns)
+        o = _from_blocks(o, rows, columns).reshape(x.shape)
         aspect = {"rows": rows / columns, "columns": columns / rows, "adamw": 0}[rule.scale]
         gain = math.sqrt(max(1, aspect) if aspect else max(rows, columns) / 25)
         return coef.keep * x - fusion_barrier(coef.rate * kernel_input(gain)) * o
@@ -73,6 +79,7 @@ class Muon(RuleOptimizer):
         nesterov: bool = True,
         ns_steps: int = 5,
         *,
+        ns_coefficients: Sequence[Number] = (3.4445, -4.775, 2.0315),
         eps: Number = 1e-7,
         scale: Literal["rows", "columns", "adamw"] = "rows",
         decoupled_decay: bool = True,
@@ -83,13 +90,41 @@ class Muon(RuleOptimizer):
     ) -> None: ...
 
 
-def _newton_schulz(o: mx.array, steps: int) -> mx.array:
-    """o ← (a + b·A + c·A²)·o, where A is the Gram matrix of the shorter side."""
-    a, b, c = refopt.Muon.POLYNOMIAL
-    tall, side = o.shape[1] > o.shape[2], min(o.shape[1:])
-    identity = mx.array(a * np.eye(side), o.dtype)
+def _in_blocks(d: mx.array) -> mx.array:
+    """Matrices as (matrix, block, row, column). The zeros that fill the last block stay zeros."""
+    batch, rows, columns = d.shape
+    side, length = sorted((rows, columns))
+    # Blocks at least as long as the short side have Gram matrices no larger than themselves.
+    count = math.ceil(length / max(BLOCK, side)) if length > LONG else 1
+    if missing := -length % count:
+        d = mx.pad(d, [(0, 0), (0, missing * (rows > columns)), (0, missing * (rows <= columns))])
+    if rows > columns:
+        return d.reshape(batch, count, -1, columns)
+    return d.reshape(batch, rows, count, -1).swapaxes(1, 2)
+
+
+def _from_blocks(o: mx.array, rows: int, columns: int) -> mx.array:
+    if rows > columns:
+        return o.reshape(len(o), -1, columns)[:, :rows]
+    return o.swapaxes(1, 2).reshape(len(o), rows, -1)[:, :, :columns]
+
+
+def _normalized(d: mx.array, eps: mx.array, eps_as_floor: bool) -> mx.array:
+    """Each matrix over its Frobenius norm. Scaling first keeps squares and norm in range."""
+    peak = mx.abs(mx.stop_gradient(d)).max((1, 2, 3), keepdims=True)
+    peak = fusion_barrier(mx.clip(peak, 1e-30, 1e30))
+    d, eps = d / peak, eps / peak
+    size = root(mx.square(d).sum(3, keepdims=True).sum(2, keepdims=True).sum(1, keepdims=True))
+    size = mx.maximum(size, eps) if eps_as_floor else size + eps
+    return d / fusion_barrier(mx.where(size == 0, 1, size))
+
+
+def _newton_schulz(o: mx.array, coef: Coefficients, steps: int, tall: bool) -> mx.array:
+    """o ← (a + A·(b + c·A))·o, where A is the Gram matrix of the shorter side."""
+    identity = mx.array(np.eye(o.shape[3 if tall else 2]), o.dtype)
+    a, b = coef.a * identity, coef.b * identity
     for _ in range(steps):
-        gram = o.swapaxes(1, 2) @ o if tall else o @ o.swapaxes(1, 2)
-        polynomial = mx.addmm(gram, gram, gram, alpha=c, beta=b) + identity
+        gram = (o.swapaxes(2, 3) @ o if tall else o @ o.swapaxes(2, 3)).sum(1, keepdims=True)
+        polynomial = mx.addmm(a, gram, b + coef.c * gram)
         o = o @ polynomial if tall else polynomial @ o
     return o

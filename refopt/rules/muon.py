@@ -19,6 +19,8 @@ from refopt.rules.weight_decay import decay
 from refopt.state import State
 from refopt.validation import DecayRate, NonNegative, Positive, Range
 
+Finite = Annotated[float, Range(-math.inf, open=True)]
+
 
 @dataclass(frozen=True, eq=False, kw_only=True)
 class MuonState(State):
@@ -39,6 +41,7 @@ class Muon(Rule[MuonState]):
         weight_decay: The strength of weight decay.
         nesterov: Look one step ahead. Otherwise d = m.
         ns_steps: The number of Newton–Schulz iterations.
+        ns_coefficients: a, b and c of the polynomial that each iteration applies.
         eps: Keeps the norm that d is divided by away from zero.
         scale: k is √max(1, rows / columns) for "rows", the reverse for "columns", and
             0.2 · √max(rows, columns) for "adamw", which gives steps of AdamW's size.
@@ -57,6 +60,7 @@ class Muon(Rule[MuonState]):
     nesterov: bool = True
     ns_steps: Annotated[int, Range(0, 100)] = 5
     _: KW_ONLY
+    ns_coefficients: tuple[Finite, Finite, Finite] = (3.4445, -4.775, 2.0315)
     eps: Positive = 1e-7
     scale: Literal["rows", "columns", "adamw"] = "rows"
     decoupled_decay: bool = True
@@ -65,7 +69,6 @@ class Muon(Rule[MuonState]):
     eps_as_floor: bool = True
 
     WHOLE_TENSOR = True
-    POLYNOMIAL = (3.4445, -4.775, 2.0315)
 
     def init(self, x: Array) -> MuonState:
         """The momentum starts at zero."""
@@ -98,7 +101,7 @@ class Muon(Rule[MuonState]):
         """Divide by the Frobenius norm, then repeat o ← a·o + (b·A + c·A²)·o with A = o·oᵀ."""
         if d.shape[0] > d.shape[1]:
             return self.orthogonalize(d.T).T
-        a, b, c = self.POLYNOMIAL
+        a, b, c = self.ns_coefficients
         size = np.sqrt(np.sum(d * d))
         o = d / (np.maximum(size, self.eps) if self.eps_as_floor else size + self.eps)
         for _ in range(self.ns_steps):
