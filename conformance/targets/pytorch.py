@@ -13,8 +13,8 @@ from conformance.protocol import requests
 from conformance.protocol.case import Reply, Request
 from conformance.targets.target import CannotRunError, Run, Target
 from refopt.arrays import FLOATS, Array, dtype_named
+from refopt.interop.torch_settings import TORCH_MOMENTS, TORCH_SETTINGS
 from refopt.rule import rule_named
-from refopt.torch_settings import TORCH_MOMENTS, TORCH_SETTINGS
 
 FEATURES = {*FLOATS, "any-rank", "reload", "missing-gradient"}
 

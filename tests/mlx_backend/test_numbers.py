@@ -52,16 +52,18 @@ def points(seed):
 def test_every_number_follows_a_schedule_as_the_reference_would(rule, name):
     settings = settings_for(rule) | NEEDS.get(name, {})
     settings |= {"max_grad_norm": 0.5} if name == "clip_eps" else {}
-    is_pair, sign = len(places(rules()[rule])[name]) > 1, -1 if name == "decay_rate" else 1
+    count, sign = len(places(rules()[rule])[name]), -1 if name == "decay_rate" else 1
 
     def schedule(step):
         return sign * (0.125 + 0.25 * step)
 
-    given = {"learning_rate": 0.25} | settings | {name: (schedule,) * 2 if is_pair else schedule}
+    given = (
+        {"learning_rate": 0.25} | settings | {name: (schedule,) * count if count > 1 else schedule}
+    )
     optimizer, x = getattr(optim, rule)(**given), points(0)
     expected, state, reference = np.array(x), refopt.OptimizerState(), optimizer.settings
     for step in range(3):
-        value = (schedule(step),) * 2 if is_pair else schedule(step)
+        value = (schedule(step),) * count if count > 1 else schedule(step)
         part = "rule" if hasattr(reference.rule, name) else "clipping"
         reference = replace(reference, **{part: replace(getattr(reference, part), **{name: value})})
         expected, state = reference.step(expected, np.array(points(step + 1)), state)

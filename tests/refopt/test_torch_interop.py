@@ -201,8 +201,6 @@ def test_a_rule_that_torch_cannot_run(rule, message):
 @pytest.mark.parametrize(
     ("more", "paths", "message"),
     [
-        ({"clipping": refopt.Clipping(max_grad_norm=1.0)}, ["b", "w"], "without_clipping"),
-        ({"clipping": refopt.Clipping(skip_nonfinite=True)}, ["b", "w"], "without_clipping"),
         ({"groups": [refopt.Group("b", refopt.Adam)]}, [["b"], ["w"]], "Adam and SGD"),
         ({"groups": [refopt.Group("b", lr_scale=2)]}, ["b", "w"], "their own list"),
         ({"groups": [refopt.Group("b*", lr_scale=2)]}, [["b"], ["b2", "w"]], "their own list"),
@@ -220,5 +218,6 @@ def test_a_run_that_torch_cannot_take(more, paths, message):
 def test_what_changes_no_step_is_not_refused():
     rule = refopt.SGD.like("luma", 0.5, momentum=0.9, decoupled_decay=True, state_dtype="bfloat16")
     checkpoint = checkpoint_of(rule, clipping=refopt.Clipping(max_grad_norm=1.0))
-    saved = to_torch(checkpoint, ["b", "w"], without_clipping=True)
+    with pytest.warns(match="clips or skips"):
+        saved = to_torch(checkpoint, ["b", "w"])
     assert from_torch(saved, refopt.SGD, ["b", "w"]).optimizer.rule == refopt.SGD(0.5, 0.9)

@@ -9,12 +9,12 @@ import numpy as np
 from refopt import storage
 from refopt.arrays import FLOATS, Array, Shape
 from refopt.checkpoint import Slot
+from refopt.interop.torch_settings import TORCH_MOMENTS
 from refopt.records.items import RecordError
 from refopt.rule import Rule
 from refopt.rules.muon import Muon
 from refopt.rules.sgd import SGD
 from refopt.state import State
-from refopt.torch_settings import TORCH_MOMENTS
 
 Entry = Mapping[str, Any]
 

@@ -1,5 +1,6 @@
-"""State to and from PyTorch's `state_dict` and the `state` of `mlx.optimizers`."""
+"""State to and from PyTorch's `state_dict`."""
 
+import warnings
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from glob import escape
@@ -7,23 +8,18 @@ from typing import Any
 
 import numpy as np
 
-from refopt import storage, torch_moments, torch_settings, trees
 from refopt.arrays import Array, Shape
 from refopt.checkpoint import Checkpoint, Slot
 from refopt.groups import Group
+from refopt.interop import torch_moments, torch_settings
+from refopt.interop.torch_order import paths_in_order
+from refopt.interop.torch_parameters import check_distinct, is_names
 from refopt.optimizer import Optimizer, OptimizerState
 from refopt.records.items import RecordError
 from refopt.rule import Rule
 from refopt.rules.adam import Adam
 from refopt.rules.adamw import AdamW
 from refopt.state import State
-from refopt.torch_order import paths_in_order
-from refopt.torch_parameters import check_distinct, is_names
-
-# Their names for ours, where the two differ.
-MLX_MOMENTS = {"exp_avg": "m", "acc_delta": "u", "variance": "exp_avg_sq"}
-MLX_MOMENTS |= dict.fromkeys(["velocity", "square_avg", "sum", "exp_avg_sq", "exp_inf"], "v")
-MLX_MOMENTS |= {"row_var": "exp_avg_sq_row", "col_var": "exp_avg_sq_col"}
 
 
 def from_torch(
@@ -88,7 +84,7 @@ def _group_beside(main: Rule[Any], rule: Rule[Any], paths: list[str]) -> Group:
     return Group([escape(path) for path in paths], lr_scale=lr_scale, **own)
 
 
-def to_torch(checkpoint: Checkpoint, paths: Any, *, without_clipping: bool = False) -> dict:
+def to_torch(checkpoint: Checkpoint, paths: Any) -> dict:
     """What the `load_state_dict` of a PyTorch optimizer takes.
 
     Raises RecordError for a rule or a setting that PyTorch's class would not follow.
@@ -97,12 +93,11 @@ def to_torch(checkpoint: Checkpoint, paths: Any, *, without_clipping: bool = Fal
         paths: That optimizer's parameters in order: one list, or one list per parameter group.
             A mapping from names to tensors can stand for a list. Shapes are then checked, and
             complex tensors get complex moments.
-        without_clipping: Convert a run that clips or skips, which your loop must then do itself.
     """
-    if checkpoint.optimizer.clipping.measures and not without_clipping:
-        raise RecordError(
-            "PyTorch's optimizers neither clip nor skip gradients. "
-            "Do that in the training loop, and pass without_clipping=True"
+    if checkpoint.optimizer.clipping.measures:
+        warnings.warn(
+            "this run clips or skips gradients, which in PyTorch is the training loop's job",
+            stacklevel=2,
         )
     sections = _sections_of(paths)
     tensors = {path: tensor for section in sections for path, tensor in section.items()}
@@ -160,64 +155,3 @@ def _one_kind(main: Rule[Any], rules: list[Rule[Any]]) -> type[Rule[Any]]:
         names = " and ".join(sorted(kind.__name__ for kind in kinds))
         raise RecordError(f"a PyTorch optimizer runs one rule, but this run has {names}")
     return kinds.pop()
-
-
-def from_mlx(state: Mapping[str, Any], optimizer: Optimizer) -> Checkpoint:
-    """A checkpoint from the `state` of an MLX optimizer, with its arrays as NumPy's.
-
-    That state holds no hyperparameter but the rate, so `optimizer` supplies them.
-    """
-    leaves = trees.flatten(state)
-    if "step" not in leaves:
-        raise RecordError("this is no optimizer's state: it has no step")
-    step, rate = int(leaves.pop("step")), leaves.pop("learning_rate", optimizer.rule.learning_rate)
-    by_path: dict[str, dict[str, Array]] = {}
-    for key, moment in leaves.items():
-        path, _, name = key.rpartition(".")
-        by_path.setdefault(path, {})[name] = moment
-    slots, states = {}, {}
-    for path, moments in by_path.items():
-        shape = next(iter(moments.values())).shape
-        if "exp_avg_sq_row" in moments:
-            shape = moments["exp_avg_sq_row"].shape + moments["exp_avg_sq_col"].shape[-1:]
-        group = optimizer.group_of(path, np.broadcast_to(np.float32(0), shape))
-        rule = optimizer.rule_for(path, group)[0]
-        # Its SGD keeps a velocity even without momentum.
-        moments = moments if rule.blank_state(shape).moments() else {}
-        states[path] = _renamed(path, rule, shape, step, moments, _mlx_names(rule))
-        slots[path] = Slot(shape, "float32", group)
-    optimizer = replace(optimizer, rule=replace(optimizer.rule, learning_rate=float(rate)))
-    return Checkpoint(optimizer, OptimizerState(step, states), slots)
-
-
-def to_mlx(checkpoint: Checkpoint) -> dict[str, Array]:
-    """The `state` of the MLX optimizer of the same name, flattened, with NumPy arrays."""
-    rate = checkpoint.optimizer.rule.learning_rate
-    flat = {"step": np.array(checkpoint.state.step, np.uint64), "learning_rate": np.float32(rate)}
-    for path, state in checkpoint.state.parameters.items():
-        names = _mlx_names(checkpoint.optimizer.rule_for(path, checkpoint.slots[path].group)[0])
-        theirs = {names.get(k, k): storage.decode(m) for k, m in state.moments().items()}
-        if len(theirs) < len(state.moments()) or theirs.keys() & {"grad_avg", "max_exp_avg_sq"}:
-            raise RecordError(f"mlx.optimizers has no place for all of {list(state.moments())}")
-        for name, moment in theirs.items():
-            axis = {"exp_avg_sq_row": -1, "exp_avg_sq_col": -2}.get(name, ())
-            flat[f"{path}.{name}"] = moment.squeeze(axis).astype(np.float32)
-    return {path: np.asarray(array) for path, array in flat.items()}
-
-
-def _mlx_names(rule: Rule[Any]) -> dict[str, str]:
-    return MLX_MOMENTS | ({"exp_avg": "exp_avg"} if type(rule).__name__ == "Adafactor" else {})
-
-
-def _renamed(
-    path: str, rule: Rule[Any], shape: Shape, step: int, theirs: dict, names: dict[str, str]
-) -> State:
-    blank = rule.blank_state(shape)
-    needed = {names.get(name, name): name for name in blank.moments()}
-    if needed.keys() != theirs.keys() or len(needed) < len(blank.moments()):
-        raise RecordError(
-            f"parameter {path!r} has the state {sorted(theirs)}, "
-            f"but this {type(rule).__name__} needs {sorted(blank.moments())}"
-        )
-    moments = {ours: theirs[k].reshape(getattr(blank, ours).shape) for k, ours in needed.items()}
-    return replace(blank, step=step, **moments)

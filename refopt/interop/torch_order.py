@@ -11,8 +11,8 @@ from collections.abc import Iterable, Sequence
 from typing import Any, TypeVar
 
 from refopt.arrays import Shape
+from refopt.interop.torch_parameters import Parameter, check_distinct, is_names, parameters_of
 from refopt.records.items import RecordError
-from refopt.torch_parameters import Parameter, check_distinct, is_names, parameters_of
 
 T = TypeVar("T")
 # For each group, the shape that each member's moments have, or None if it has none.
