@@ -2,11 +2,12 @@
 
 import dataclasses
 import difflib
+import functools
 import math
 import numbers
 import types
 import typing
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import Annotated, Any, Literal, NamedTuple
 
 import numpy as np
@@ -32,44 +33,85 @@ DecayRate = Annotated[float, Range(0, 1)]
 Count = Annotated[int, Range(0, 2**63)]
 PositiveCount = Annotated[int, Range(1, 2**63)]
 
+# From a name and a value to the value in plain form.
+Validator = Callable[[str, Any], Any]
+
 
 def conform(name: str, value: Any, annotation: Any) -> Any:
     """`value` in the plain form of `annotation`, or an error that says what `name` must be."""
+    return _validator(annotation)(name, value)
+
+
+def conform_fields(instance: Any) -> None:
+    """Check every field of a dataclass instance, and store it in plain form."""
+    kind: Any = type(instance)
+    for field, name, validator in _field_validators(kind):
+        value = getattr(instance, field)
+        if (plain := validator(name, value)) is not value:
+            object.__setattr__(instance, field, plain)
+
+
+@functools.cache  # reading an annotation takes far longer than checking a value
+def _field_validators(kind: Any) -> list[tuple[str, str, Validator]]:
+    fields = dataclasses.fields(kind)
+    return [(f.name, f"{kind.__name__}: {f.name}", _validator(f.type)) for f in fields]
+
+
+def _validator(annotation: Any) -> Validator:
     origin, arguments = typing.get_origin(annotation), typing.get_args(annotation)
-    if origin is Annotated:
-        value = conform(name, value, arguments[0])
-        if isinstance(arguments[1], Range) and not arguments[1].holds(value):
-            raise ValueError(f"{name} must lie in {arguments[1]}, got {value!r}")
-        return value
-    if origin in (typing.Union, types.UnionType):
-        if value is None and type(None) in arguments:
-            return None
-        return conform(name, value, arguments[0])
+    if origin is Annotated and isinstance(arguments[1], Range):
+        return functools.partial(_conform_range, _validator(arguments[0]), arguments[1])
+    if origin in (Annotated, typing.Union, types.UnionType):
+        first = _validator(arguments[0])
+        if type(None) in arguments:
+            return lambda name, value: None if value is None else first(name, value)
+        return first
     if origin is Literal:
-        if not isinstance(value, str) or value not in arguments:
-            raise ValueError(f"{name} must be one of {arguments}, got {value!r}")
-        return value
+        return functools.partial(_conform_literal, arguments)
+    if origin is tuple and arguments[-1] is ...:
+        return functools.partial(_conform_sequence, _validator(arguments[0]))
     if origin is tuple:
-        return _conform_tuple(name, value, arguments)
-    if origin is dict and isinstance(value, dict):
-        return {
-            conform(f"a key of {name}", key, str): conform(f"{name}[{key!r}]", item, arguments[1])
-            for key, item in value.items()
-        }
-    return _conform_single(name, value, origin or annotation)
+        return functools.partial(_conform_tuple, [_validator(member) for member in arguments])
+    if origin is dict:
+        return functools.partial(_conform_dict, _validator(arguments[0]), _validator(arguments[1]))
+    return functools.partial(_conform_single, origin or annotation)
 
 
-def _conform_tuple(name: str, value: Any, members: tuple[Any, ...]) -> tuple[Any, ...]:
+def _conform_range(number: Validator, interval: Range, name: str, value: Any) -> Any:
+    value = number(name, value)
+    if not interval.holds(value):
+        raise ValueError(f"{name} must lie in {interval}, got {value!r}")
+    return value
+
+
+def _conform_literal(choices: tuple[str, ...], name: str, value: Any) -> str:
+    if not isinstance(value, str) or value not in choices:
+        raise ValueError(f"{name} must be one of {choices}, got {value!r}")
+    return value
+
+
+def _conform_sequence(member: Validator, name: str, value: Any) -> tuple[Any, ...]:
     if not isinstance(value, list | tuple):
         raise TypeError(f"{name} must be a list or tuple, got {value!r}")
-    if members[-1] is ...:
-        members = members[:1] * len(value)
+    return tuple([member(f"{name}[{i}]", entry) for i, entry in enumerate(value)])
+
+
+def _conform_tuple(members: list[Validator], name: str, value: Any) -> tuple[Any, ...]:
+    if not isinstance(value, list | tuple):
+        raise TypeError(f"{name} must be a list or tuple, got {value!r}")
     if len(value) != len(members):
         raise ValueError(f"{name} must have {len(members)} entries, got {len(value)}")
-    return tuple(conform(f"{name}[{i}]", value[i], member) for i, member in enumerate(members))
+    return tuple(member(f"{name}[{i}]", value[i]) for i, member in enumerate(members))
 
 
-def _conform_single(name: str, value: Any, kind: Any) -> Any:
+def _conform_dict(key: Validator, entry: Validator, name: str, value: Any) -> dict[Any, Any]:
+    pairs, of_key = _conform_single(dict, name, value).items(), f"a key of {name}"
+    return {key(of_key, k): entry(f"{name}[{k!r}]", v) for k, v in pairs}
+
+
+def _conform_single(kind: Any, name: str, value: Any) -> Any:
+    if type(value) is kind or kind is Any:
+        return value
     if kind in (float, int, bool) and getattr(value, "shape", None) == ():
         value = value.item()
     if kind is float and isinstance(value, numbers.Integral) and not isinstance(value, bool):
@@ -78,17 +120,9 @@ def _conform_single(name: str, value: Any, kind: Any) -> Any:
         return np.asarray(value)
     if kind is np.ndarray and getattr(value, "stands_for_array", False):
         return value
-    if kind is not Any and (not isinstance(value, kind) or (kind is int and type(value) is bool)):
+    if not isinstance(value, kind) or (kind is int and type(value) is bool):
         raise TypeError(f"{name} must be of type {kind.__name__}, got {value!r:.60}")
     return value
-
-
-def conform_fields(instance: Any) -> None:
-    """Check every field of a dataclass instance, and store it in plain form."""
-    for field in dataclasses.fields(instance):
-        name = f"{type(instance).__name__}: {field.name}"
-        value = conform(name, getattr(instance, field.name), field.type)
-        object.__setattr__(instance, field.name, value)
 
 
 def choose(what: str, name: str, known: Iterable[str]) -> str:
