@@ -1,6 +1,7 @@
 """Objects as plain items: dicts, lists, numbers, text and arrays, ready for CBOR."""
 
 import dataclasses
+import functools
 from typing import Any, ClassVar, Literal, Self
 
 import numpy as np
@@ -9,6 +10,8 @@ from refopt.arrays import Array, dtype_named
 from refopt.validation import conform, conform_fields
 
 Precision = Literal["half", "full", "double"]
+
+LEAVES = frozenset([type(None), bool, int, float, str, np.ndarray])
 
 
 class RecordError(ValueError):
@@ -34,8 +37,13 @@ class Recordable:
 
     def recorded_fields(self) -> dict[str, Any]:
         """What a record of this object holds."""
-        fields = dataclasses.fields(self)  # type: ignore[arg-type]
-        return {field.name: getattr(self, field.name) for field in fields}
+        kind: Any = type(self)
+        return {name: getattr(self, name) for name in _field_names(kind)}
+
+    def check_again(self) -> None:
+        """Raise if the object has been changed into one that could not be constructed."""
+        if not self.__dataclass_params__.frozen:  # type: ignore[attr-defined]
+            self.__post_init__()
 
     @classmethod
     def from_fields(cls, **fields: Any) -> Self:
@@ -55,36 +63,67 @@ class Recordable:
         return value
 
 
+@functools.cache
+def _field_names(kind: Any) -> list[str]:
+    return [field.name for field in dataclasses.fields(kind)]
+
+
 def into_item(value: Any, precision: Precision | None = None) -> Any:
     """A state, or dicts and lists of them, as a plain item.
 
     `precision` converts moments and nothing else: "double" to float64, "full" to float32 and
     "half" to bfloat16, whose range is float32's. By default no bit changes.
     """
-    if precision is not None:
-        conform("precision", precision, Precision)
+    return _item(value, conform("precision", precision, Precision | None), False)
+
+
+def loadable_item(value: Any, precision: Precision | None = None) -> Any:
+    """`into_item`, except that it raises where `from_item` would not bring the value back."""
+    return _item(value, conform("precision", precision, Precision | None), True)
+
+
+def _item(value: Any, precision: Precision | None, strict: bool) -> Any:
     if hasattr(type(value), "recorded"):  # an object of another backend names its counterpart
         value = value.recorded()
     if isinstance(value, Recordable):
-        fields = value.recorded_fields()
-        for name, order in value.moment_orders().items():
-            if precision and isinstance(fields[name], np.ndarray):
-                fields[name] = _with_precision(fields[name], order, precision)
-        return {"type": type(value).__name__} | into_item(fields, precision)
+        return _object_item(value, precision, strict)
     if isinstance(value, dict):
-        return {key: into_item(entry, precision) for key, entry in value.items()}
-    if isinstance(value, list | tuple):
-        return [into_item(entry, precision) for entry in value]
+        if strict and isinstance(value.get("type"), str):
+            raise RecordError(
+                f'a dict with the text {value["type"]!r:.60} under "type" would be read as an '
+                "object of that class: give the key another name"
+            )
+        return _entries(value, precision, strict)
+    if isinstance(value, (list, tuple)):
+        return [v if type(v) in LEAVES else _item(v, precision, strict) for v in value]
     return value
+
+
+def _entries(entries: dict[str, Any], precision: Precision | None, strict: bool) -> dict[str, Any]:
+    return {k: v if type(v) in LEAVES else _item(v, precision, strict) for k, v in entries.items()}
+
+
+def _object_item(value: Recordable, precision: Precision | None, strict: bool) -> dict[str, Any]:
+    if strict:
+        value.check_again()
+    kind, fields = type(value), value.recorded_fields()
+    if precision:
+        for name, order in value.moment_orders().items():
+            if isinstance(fields[name], np.ndarray):
+                fields[name] = _with_precision(fields[name], order, precision)
+    item = {"type": kind.__name__} | _entries(fields, precision, strict)
+    if strict and (Recordable.TYPES[kind.__name__] is not kind or "type" in fields):
+        from_item(item)  # another class will read it
+    return item
 
 
 def from_item(item: Any) -> Any:
     """The object that `into_item` made this item from. Raises RecordError if there is none."""
     if isinstance(item, list):
-        return [from_item(entry) for entry in item]
+        return [entry if type(entry) in LEAVES else from_item(entry) for entry in item]
     if not isinstance(item, dict):
         return item
-    fields = {key: from_item(entry) for key, entry in item.items()}
+    fields = {k: entry if type(entry) in LEAVES else from_item(entry) for k, entry in item.items()}
     # A parameter may be called "type", but its value is never text.
     if not isinstance(fields.get("type"), str):
         return fields
