@@ -1,12 +1,18 @@
 """A whole training run as one record, the same for the reference and the backend."""
 
-from dataclasses import dataclass
+import functools
+from collections.abc import Callable
+from dataclasses import dataclass, field
 from typing import Any, Literal, Self
+
+import numpy as np
 
 from refopt import trees
 from refopt.arrays import Array
 from refopt.optimizer import Optimizer, OptimizerState
+from refopt.records.extras import wrapped
 from refopt.records.items import Recordable
+from refopt.rule import Rule
 from refopt.trees import Tree, naming
 from refopt.validation import Count
 
@@ -40,6 +46,9 @@ class Checkpoint(Recordable):
         slots: What each of those states belongs to.
         parameters: The model's arrays by path, if they were saved.
         scheduled: Whether the rate came from a schedule, which the reader must supply again.
+        random_keys: MLX's random state, as two uint32 for each rank, if a model was saved.
+        extra: The values that the user gave to `save`.
+        own_state: The entries that the user put into the optimizer's `state`.
     """
 
     optimizer: Optimizer
@@ -47,18 +56,34 @@ class Checkpoint(Recordable):
     slots: dict[str, Slot]
     parameters: dict[str, Array] | None = None
     scheduled: bool = False
+    random_keys: Array | None = None
+    extra: dict[Any, Any] = field(default_factory=dict)
+    own_state: dict[Any, Any] = field(default_factory=dict)
 
     def __post_init__(self) -> None:
         super().__post_init__()
+        keys = self.random_keys
+        if keys is not None and (keys.shape[1:] != (2,) or getattr(keys, "dtype", 0) != np.uint32):
+            raise ValueError("the random keys must be uint32 of shape (ranks, 2)")
         if self.slots.keys() != self.state.parameters.keys():
             raise ValueError("the slots and the states have different paths")
+        rule_for = rule_finder(self.optimizer)
         for path, slot in self.slots.items():
             with naming(path):
                 if slot.group is not None and slot.group >= len(self.optimizer.groups):
                     raise ValueError(f"there is no group {slot.group}")
-                rule = self.optimizer.rule_for(path, slot.group)[0]
+                rule = rule_for(path, slot.group)
                 rule.check_parameter(slot.shape, slot.dtype)
                 rule.check_state(slot.shape, self.state.parameters[path])
+
+    def check_again(self) -> None:
+        """Its dicts can be changed, although it is frozen."""
+        self.__post_init__()
+
+    def recorded_fields(self) -> dict[str, Any]:
+        """The fields, with the user's values in a form that keeps their types."""
+        own = {"extra": wrapped(self.extra, "extra"), "own_state": wrapped(self.own_state, "state")}
+        return super().recorded_fields() | own
 
     @classmethod
     def of(cls, optimizer: Optimizer, parameters: Tree, state: OptimizerState) -> Self:
@@ -69,3 +94,9 @@ class Checkpoint(Recordable):
             p: Slot(leaves[p].shape, leaves[p].dtype.name, groups[p]) for p in state.parameters
         }
         return cls(optimizer.without_code(groups), state, slots, leaves, bool(optimizer.schedule))
+
+
+def rule_finder(optimizer: Optimizer) -> Callable[[str, int | None], Rule[Any]]:
+    """The rule for a path and a group. Unlike `rule_for`, it builds each group's rule only once."""
+    find = functools.cache(lambda path, group: optimizer.rule_for(path, group)[0])
+    return find if optimizer.manifolds else lambda _, group: find("", group)

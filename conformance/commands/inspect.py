@@ -34,7 +34,23 @@ def run(arguments: Namespace, console: Console) -> int:
 
 def _read(path: Path) -> Any:
     with blaming(path):
-        return read_item(path, copy=False)
+        return _unwrapped(read_item(path, copy=False))
+
+
+def _unwrapped(item: Any) -> Any:
+    """The item with a user's own values under their own keys, and not as a record wraps them."""
+    if isinstance(item, list):
+        return [_unwrapped(entry) for entry in item]
+    if not isinstance(item, dict):
+        return item
+    match entries := {key: _unwrapped(entry) for key, entry in item.items()}:
+        case {"type": str("Wrapped"), "kind": str("dict"), "content": list(flat)}:
+            pairs = zip(flat[::2], flat[1::2], strict=False)
+            named = {str(key): entry for key, entry in pairs}
+            return named if 2 * len(named) == len(flat) else entries
+        case {"type": str("Wrapped"), "content": value} | {"type": str("MlxArray"), "array": value}:
+            return value
+    return entries
 
 
 def _chunks(array: Array) -> Any:

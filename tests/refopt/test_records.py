@@ -1,4 +1,7 @@
 import contextlib
+import dataclasses
+import errno
+import fcntl
 import os
 import subprocess
 import sys
@@ -144,6 +147,8 @@ def test_damage_under_a_right_checksum_gives_no_other_error(data):
         (sealed(b"\x81" * 40 + b"\0"), "nested more than"),
         (sealed(b"\x9a\xff\xff\xff\xff"), "more than 5,000,000 items"),
         (sealed(b"\xd8\x55\x5b" + b"\x7f" * 8), "truncated"),
+        (sealed(b"\xa1\x01\x02"), "keys must be text"),
+        (sealed(b"\x61\xff"), "malformed"),
         (sealed(b"\xa2aa\x01aa\x02"), "malformed"),
         (sealed(b"\xd8\x28\x82\x81\x02\xd8\x55\x44\0\0\0\0"), "do not fill"),
         (sealed(cbor.encode({"type": "os.system"})), "unknown type"),
@@ -180,6 +185,116 @@ def test_a_save_syncs_before_it_replaces_and_keeps_links_and_permissions(tmp_pat
     path.chmod(0o600)
     (link := tmp_path / "latest").symlink_to(path)
     seen = []
+    monkeypatch.delattr(fcntl, "F_FULLFSYNC", raising=False)
     monkeypatch.setattr(os, "fsync", lambda _: seen.append(refopt.load(path)))
     refopt.save(link, 2)
     assert seen == [1, 2] and link.is_symlink() and path.stat().st_mode & 0o777 == 0o600
+
+
+@pytest.mark.parametrize("supported", [True, False])
+def test_a_save_flushes_the_drive_where_the_system_can(tmp_path, monkeypatch, supported):
+    calls = []
+
+    def control(_, command):
+        calls.append(command)
+        if not supported:
+            raise OSError(errno.ENOTSUP, "not on this file system")
+
+    monkeypatch.setattr(fcntl, "F_FULLFSYNC", 51, raising=False)
+    monkeypatch.setattr(fcntl, "fcntl", control)
+    monkeypatch.setattr(os, "fsync", lambda _: calls.append("fsync"))
+    refopt.save(tmp_path / "a", 1)
+    assert calls == ([51, 51] if supported else [51, "fsync", 51, "fsync"])
+
+
+def test_a_write_protected_file_stays(tmp_path):
+    refopt.save(path := tmp_path / "a", 1)
+    path.chmod(0o444)
+    with pytest.raises(PermissionError, match="write-protected"):
+        refopt.save(path, 2)
+    assert refopt.load(path) == 1
+
+
+def test_a_tilde_is_the_home_folder(tmp_path, monkeypatch):
+    monkeypatch.setenv("HOME", str(tmp_path))
+    refopt.save("~/a", 1)
+    assert refopt.load(tmp_path / "a") == refopt.load("~/a") == 1
+
+
+def nested(depth, value=1):
+    return value if depth == 0 else [nested(depth - 1, value)]
+
+
+def edited_run():
+    optimizer, parameters = refopt.Optimizer(refopt.Adam()), {"w": np.ones(2)}
+    run = refopt.Checkpoint.of(optimizer, parameters, optimizer.init(parameters))
+    run.state.parameters["w"] = stepped("Lion")
+    return run
+
+
+def edited_pair():
+    pair = refopt.TwiddleOptState("adam", 4, 8)
+    pair.beta1 = 2.0
+    return pair
+
+
+def namesake():
+    return dataclasses.make_dataclass(
+        "Lion", [("mane", int, 1)], bases=(refopt.Lion,), frozen=True
+    )()
+
+
+@pytest.mark.parametrize(
+    ("make", "cause"),
+    [
+        (lambda: nested(40), "nested more than 32"),
+        (lambda: [0] * 5_000_000, "more than 5,000,000 items"),
+        (lambda: np.ones((1,) * 33), "at most 32 axes"),
+        (lambda: np.ones((0,) * 33), "at most 32 axes"),
+        (lambda: {"schedule": {"type": "cosine"}}, "'cosine' under .type."),
+        (lambda: {"type": "bfloat16"}, "'bfloat16' under .type."),
+        (lambda: {"a": {1, 2}}, "cannot hold"),
+        (lambda: 2**64, "cannot hold"),
+        (lambda: {1: 2}, "keys are text"),
+        (edited_run, "needs AdamState"),
+        (edited_pair, "beta1 must lie in"),
+        (namesake, "not a valid Lion"),
+    ],
+)
+def test_what_load_would_refuse_replaces_no_file(tmp_path, make, cause):
+    refopt.save(path := tmp_path / "a", 1)
+    with pytest.raises((TypeError, ValueError), match=cause):
+        refopt.save(path, make())
+    assert refopt.load(path) == 1 and list(tmp_path.iterdir()) == [path]
+
+
+@pytest.mark.parametrize("leaf", [1, {}, {"a": 1}, np.ones((1, 2)), np.ones(2, bool), np.ones(0)])
+@pytest.mark.parametrize(("limit", "values"), [("MAX_DEPTH", range(9)), ("MAX_ITEMS", range(22))])
+def test_writing_and_reading_have_the_same_limits(monkeypatch, leaf, limit, values):
+    def accepts(function, argument):
+        with contextlib.suppress(RecordError):
+            function(argument)
+            return True
+        return False
+
+    data, verdicts = cbor.encode(item := nested(2, leaf)), set()
+    for value in values:
+        monkeypatch.setattr(cbor, limit, value)
+        verdicts.add((accepts(cbor.encode, item), accepts(cbor.decode, data)))
+    assert verdicts == {(False, False), (True, True)}
+
+
+@given(
+    st.recursive(
+        st.none()
+        | st.booleans()
+        | st.integers(-(2**64), 2**64 - 1)
+        | st.floats(allow_nan=False)
+        | st.text(),
+        lambda items: st.lists(items) | st.dictionaries(st.text().filter("type".__ne__), items),
+    )
+)
+def test_plain_items_are_written_and_read_as_by_cbor2(item):
+    data = cbor2.dumps(item, canonical=True)
+    assert cbor.encode(item) == data
+    assert repr(cbor.decode(data)) == repr(cbor2.loads(data))
