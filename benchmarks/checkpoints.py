@@ -50,7 +50,7 @@ def _contender(shapes: list[Shape], folder: Path, action: str, library: str) -> 
         for array in arrays.values():
             zlib.crc32(np.asarray(array).data)
 
-    actions: dict[str, tuple[Callable[[], None], Callable[[], None]]] = {
+    actions: dict[str, tuple[Callable[[], object], Callable[[], object]]] = {
         "ours": (
             partial(optimizer.save, path, parameters),
             partial(optimizer.load, path, parameters),

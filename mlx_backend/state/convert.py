@@ -1,35 +1,46 @@
-"""Between the store's states and the reference's."""
+"""Between the store's states and the reference's. No array is copied."""
 
-from dataclasses import replace
 from typing import Any
 
+import mlx.core as mx
 import numpy as np
 
 import refopt
-from mlx_backend.kernels.dtypes import from_numpy, to_numpy
-from mlx_backend.state.fields import RESIDUAL, TOP, Fields
-from mlx_backend.state.store import ParameterState
+from mlx_backend.state.fields import RESIDUAL, TOP, SavedFields
+from mlx_backend.state.store import ParameterState, StateStore
+from refopt.arrays import Shape
 from refopt.narrow import Blocks
 
 
-def state_of(rule: refopt.Rule[Any], stored: ParameterState) -> refopt.State:
-    """One parameter's state in the reference's form, as views."""
-    blank = rule.blank_state(stored.info.shape)
-    arrays: dict[str, Any] = {name: to_numpy(array) for name, array in stored.fields.items()}
+def saved_states(store: StateStore) -> list[ParameterState]:
+    """Every parameter's state with its step count, and with SavedFields for its fields."""
+    mx.eval(store.state)
+    steps = store.state["counts"].tolist()
+    return [
+        ParameterState(info, cohort, steps[store.slots[info.path]], fields)  # type: ignore[arg-type]
+        for cohort, (rule, _, packs) in enumerate(store.step_groups)
+        for pack in packs
+        for info, fields in zip(pack.members, pack.saved_fields(rule, store[pack]), strict=True)
+    ]
+
+
+def state_of(rule: refopt.Rule[Any], shape: Shape, steps: Any, fields: Any) -> refopt.State:
+    """One parameter's state in the reference's form, from its SavedFields."""
+    blank, arrays = rule.blank_state(shape), dict(fields)
     for name, moment in blank.moments().items():
         if name + TOP in arrays:
             arrays[name] = Blocks(arrays[name], arrays.pop(name + TOP))
         elif name not in arrays:  # an empty parameter stores nothing
             arrays[name] = moment.astype(np.float32)
-    return replace(blank, step=stored.steps, **arrays)
+    return type(blank)(step=steps, **arrays)
 
 
-def fields_of(state: refopt.State, float64: bool = False) -> Fields:
-    """The inverse of `state_of`, as copies."""
+def fields_of(state: refopt.State) -> SavedFields:
+    """The inverse of `state_of`."""
     arrays = {} if state.residual is None else {RESIDUAL: state.residual}
     for name, moment in state.moments().items():
         if isinstance(moment, Blocks):
             arrays |= {name: moment.codes, name + TOP: moment.top}
         else:
             arrays[name] = moment
-    return {name: from_numpy(array, float64) for name, array in arrays.items()}
+    return arrays

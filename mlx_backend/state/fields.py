@@ -5,17 +5,20 @@ import math
 from typing import Any
 
 import mlx.core as mx
+import numpy as np
 
 import refopt
 from mlx_backend.kernels import narrow
-from mlx_backend.kernels.dtypes import widened
-from refopt.arrays import Shape
+from mlx_backend.kernels.dtypes import dtype_name, from_file, widened
+from refopt.arrays import Array, Shape, dtype_named
 from refopt.narrow import BLOCK
 
 Fields = dict[str, mx.array]
+SavedFields = dict[str, Array]  # the same in NumPy, on their way to or from a checkpoint
 
 RESIDUAL = "residual"
 TOP = "_top"  # ends the name of the block tops that go with a moment's int8 codes
+CONVERTED_AT_ONCE = 1 << 18  # elements, in whole blocks
 
 
 def decoded(fields: Fields, name: str, shape: Shape) -> mx.array:
@@ -48,6 +51,46 @@ def field_layout(rule: refopt.Rule[Any], shape: Shape, dtype: str) -> dict[str, 
     if dtype in ("bfloat16", "float16") and rule.rounding == "residual":
         layout[RESIDUAL] = shape, mx.int16
     return layout
+
+
+def is_as_stored(rule: refopt.Rule[Any], shape: Shape, dtype: str, each: list[SavedFields]) -> bool:
+    """Whether these parameters have all arrays that the rule stores, and in its dtypes."""
+    for name, (_, kept) in field_layout(rule, shape, dtype).items():
+        needed = dtype_named(dtype_name(kept))
+        arrays = [fields.get(name) for fields in each]
+        if not all(isinstance(array, np.ndarray) and array.dtype == needed for array in arrays):
+            return False
+    return True
+
+
+def copied_fields(fields: SavedFields | Fields, float64: bool = False) -> Fields:
+    """The fields as MLX's arrays."""
+    return {k: a if isinstance(a, mx.array) else from_file(a, float64) for k, a in fields.items()}
+
+
+def loaded_fields(rule: refopt.Rule[Any], shape: Shape, dtype: str, fields: Any) -> Fields:
+    """`copied_fields` for arrays that the rule stores otherwise. Large ones come converted.
+
+    Converting takes many times an array's memory, so it is done piece by piece.
+    """
+    size, wide = math.prod(shape), dtype == "float64"
+    if not (fields and rule.elementwise and CONVERTED_AT_ONCE < size < 2**31):
+        return copied_fields(fields, wide)
+    flat = {name: array.reshape(-1) for name, array in fields.items()}
+    result = {name: mx.zeros(*kind) for name, kind in field_layout(rule, (size,), dtype).items()}
+    mx.clear_cache()
+    for start in range(0, size, CONVERTED_AT_ONCE):
+        stop = min(start + CONVERTED_AT_ONCE, size)
+        piece = {name: array[_span(name, start, stop)] for name, array in flat.items()}
+        converted = stored_fields(rule, (stop - start,), dtype, copied_fields(piece, wide))
+        for name, array in converted.items():
+            result[name][_span(name, start, stop)] = array
+        mx.eval(result)
+    return {name: a if name.endswith(TOP) else a.reshape(shape) for name, a in result.items()}
+
+
+def _span(name: str, start: int, stop: int) -> slice:
+    return slice(start // BLOCK, -(-stop // BLOCK)) if name.endswith(TOP) else slice(start, stop)
 
 
 def stored_fields(rule: refopt.Rule[Any], shape: Shape, dtype: str, fields: Fields) -> Fields:

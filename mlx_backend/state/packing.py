@@ -5,6 +5,7 @@ state is one array, and one kernel steps them all.
 """
 
 import functools
+import itertools
 import math
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
@@ -12,12 +13,22 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import mlx.core as mx
+import numpy as np
 
 import refopt
+from mlx_backend.kernels.dtypes import from_file, to_numpy
 from mlx_backend.kernels.launchers.launcher import SHORTEST_IN_DEVICE_MEMORY
 from mlx_backend.kernels.workarounds import cut
-from mlx_backend.state.fields import Fields, field_layout, stored_fields
-from refopt.arrays import Shape
+from mlx_backend.state.fields import (
+    Fields,
+    SavedFields,
+    field_layout,
+    is_as_stored,
+    loaded_fields,
+    stored_fields,
+)
+from refopt.arrays import Array, Shape
+from refopt.records.mapped import done_with
 
 WIDEST_POINT = 1 << 13  # a kernel gives a point 32 threads at most, and a graph gives it all
 OWN_PACKS_FROM = 32  # tensors of one shape; a graph steps a stack faster than a mixed pack
@@ -70,8 +81,14 @@ class Pack:
         """The number of elements."""
         return sum(map(math.prod, self.shapes))
 
-    def join(self, rule: refopt.Rule[Any], given: list[Fields]) -> Fields:
-        """The pack's state, from each member's. What a member lacks starts afresh."""
+    def join(self, rule: refopt.Rule[Any], given: list[Any]) -> Fields:
+        """The pack's state, from each member's. What a member lacks starts afresh.
+
+        SavedFields are accepted too and copied only here, so a load holds just one pack twice.
+        """
+        if any(isinstance(array, np.ndarray) for fields in given for array in fields.values()):
+            mx.eval(copies := self._copied(rule, given))
+            return copies
         dtype = self.members[0].dtype
         fresh = functools.cache(lambda shape: stored_fields(rule, shape, dtype, {}))
         each = [
@@ -79,6 +96,27 @@ class Pack:
             for shape, fields in zip(self.shapes, given, strict=True)
         ]
         return join_fields(self.shapes, each)
+
+    def _copied(self, rule: refopt.Rule[Any], given: list[SavedFields]) -> Fields:
+        _, shape, dtype, *_ = self.members[0]
+        wide, ragged = dtype == "float64", is_ragged(self.shapes)
+        if not is_as_stored(rule, shape, dtype, given):
+            pairs = zip(self.shapes, given, strict=True)
+            return self.join(rule, [loaded_fields(rule, s, dtype, fields) for s, fields in pairs])
+        return {
+            name: from_file(_joined_in_numpy([fields[name] for fields in given], ragged), wide)
+            for name in field_layout(rule, shape, dtype)
+        }
+
+    def saved_fields(self, rule: refopt.Rule[Any], fields: Fields) -> list[SavedFields]:
+        """Each member's state as NumPy's views, which take far less time to make than MLX's."""
+        each: list[SavedFields] = [{} for _ in self.members]
+        layouts = {s: field_layout(rule, s, self.members[0].dtype) for s in set(self.shapes)}
+        for name, array in fields.items():
+            shapes = [layouts[shape][name][0] for shape in self.shapes]
+            for own, view in zip(each, _split_in_numpy(to_numpy(array), shapes), strict=True):
+                own[name] = view
+        return each
 
     def split_fields(self, rule: refopt.Rule[Any], fields: Fields) -> list[Fields]:
         """Each member's state, as views."""
@@ -115,6 +153,23 @@ def split(array: mx.array, shapes: Sequence[Shape]) -> list[mx.array]:
         return cut(array.flatten(0, 1), [array.shape[1]] * len(shapes))
     pieces = cut(array, [math.prod(shape) for shape in shapes])
     return [piece.reshape(shape) for piece, shape in zip(pieces, shapes, strict=True)]
+
+
+def _joined_in_numpy(arrays: list[Array], ragged: bool) -> Array:
+    if len(arrays) == 1:
+        return arrays[0]
+    flat = np.concatenate(arrays, axis=None)
+    done_with(arrays[0], flat.nbytes, places=len(arrays))
+    return flat if ragged else flat.reshape(len(arrays), *arrays[0].shape)
+
+
+def _split_in_numpy(array: Array, shapes: list[Shape]) -> list[Array]:
+    if len(shapes) == 1:
+        return [array]
+    if array.ndim > 1:
+        return list(array)
+    bounds = itertools.pairwise(itertools.accumulate(map(math.prod, shapes), initial=0))
+    return [array[i:j].reshape(shape) for (i, j), shape in zip(bounds, shapes, strict=True)]
 
 
 def join_fields(shapes: Sequence[Shape], each: Sequence[Fields]) -> Fields:

@@ -15,10 +15,14 @@ from typing import Any
 
 import mlx.core as mx
 import mlx.nn as nn
+import numpy as np
 from mlx.nn.layers.distributed import FullyShardedModule
 
 import refopt
-from mlx_backend.state.fields import RESIDUAL, decoded, stored_fields
+from mlx_backend.kernels.dtypes import to_numpy
+from mlx_backend.kernels.workarounds import try_eval
+from mlx_backend.state.convert import saved_states
+from mlx_backend.state.fields import RESIDUAL, TOP, copied_fields, decoded, stored_fields
 from mlx_backend.state.packing import ParameterInfo
 from mlx_backend.state.store import ParameterState, StateStore
 from refopt import trees
@@ -44,6 +48,11 @@ class Sharding:
         self.owners: dict[str, int] = {}
         self.wrapped: dict[str, str] = {}
         self.unwrapped: dict[str, str] = {}
+
+    @property
+    def spans_ranks(self) -> bool:
+        """Whether all ranks must take part in a save."""
+        return self.shards_state or bool(self.wrapped)
 
     @contextmanager
     def transaction(self) -> Iterator[None]:
@@ -169,9 +178,11 @@ class Sharding:
         }
 
     def gather_states(self, store: StateStore) -> list[ParameterState]:
-        """The state of whole parameters. Narrow moments come as floats, since blocks span ranks."""
+        """`saved_states` for whole parameters. Int8 comes as floats, since blocks span ranks."""
+        states = [state for state in saved_states(store) if state.info.path not in self.wholes]
+        if not self.wholes:
+            return states
         own = {state.info.path: state for state in store.unpacked(with_steps=True)}
-        states = [state for path, state in own.items() if path not in self.wholes]
         for path, whole in sorted(self.wholes.items()):
             rule, state = store.settings.rule_for(path, whole.group)[0], own.get(path)
             blank = stored_fields(replace(rule, state_dtype=None), whole.shape, whole.dtype, {})
@@ -188,37 +199,65 @@ class Sharding:
             mx.eval(arrays, counts)
             member = whole._replace(path=self.wrapped.get(path, path))
             steps: Any = counts[self.owners.get(path, 0)].item()
-            states.append(
-                ParameterState(member, None, steps, dict(zip(blank, arrays, strict=True)))
-            )
+            fields: Any = dict(zip(blank, map(to_numpy, arrays), strict=True))
+            states.append(ParameterState(member, None, steps, fields))
         return states
+
+    def gather_keys(self, key: mx.array) -> Array:
+        """The random key of each rank that shares this run."""
+        keys = key[None]
+        if self.spans_ranks:
+            keys = mx.distributed.all_gather(keys, group=self.group)
+        return to_numpy(keys)
+
+    def own_key(self, keys: Array) -> Array | None:
+        """This rank's key, unless they are those of another number of ranks."""
+        rank, ranks = (self.group.rank(), self.group.size()) if self.spans_ranks else (0, 1)
+        return keys[rank] if len(keys) == ranks else None
+
+    def share_anew(self, settings: refopt.Optimizer, wholes: list[ParameterInfo]) -> None:
+        """Forget what was shared out, and share out these parameters of a checkpoint."""
+        self.wholes, self.owners = {}, {}
+        if self.spans_ranks:
+            local = [whole._replace(path=self.local_path(whole.path)) for whole in wholes]
+            self.register(
+                settings, [m for m in local if self.shards_state or m.path in self.wrapped]
+            )
 
     def scatter_states(
         self, settings: refopt.Optimizer, states: list[ParameterState]
     ) -> list[ParameterState]:
-        """This rank's part of the state of whole parameters."""
-        states = [
-            e._replace(info=e.info._replace(path=self.local_path(e.info.path))) for e in states
-        ]
-        self.wholes, self.owners = {}, {}
-        if shared := [e.info for e in states if self.shards_state or e.info.path in self.wrapped]:
-            self.register(settings, shared)
+        """This rank's part of the state of whole parameters, which has Fields or SavedFields."""
+        self.share_anew(settings, [state.info for state in states])
         own = []
         for state in states:
-            member = state.info
-            if member.path not in self.wholes:
+            path = self.local_path(state.info.path)
+            if path not in self.wholes:
                 own.append(state)
-            elif part := self._own_member(member.path):
-                rule = replace(settings.rule_for(member.path, member.group)[0], state_dtype=None)
-                fields = stored_fields(rule, member.shape, member.dtype, state.fields)
-                # A copy, or the view would keep the whole in memory.
-                fields = {k: self.own_part(member.path, a) * 1 for k, a in fields.items()}
-                own.append(state._replace(info=part, fields=fields))
+            elif part := self._own_member(path):
+                rule = settings.rule_for(path, part.group)[0]
+                own.append(state._replace(info=part, fields=self._own_fields(rule, part, state)))
         return own
+
+    def _own_fields(
+        self, rule: refopt.Rule[Any], part: ParameterInfo, whole: ParameterState
+    ) -> Any:
+        fields: dict[str, Any] = whole.fields
+        if any(isinstance(array, np.ndarray) for array in fields.values()):
+            if not any(name.endswith(TOP) for name in fields):
+                return {name: self.own_part(part.path, array) for name, array in fields.items()}
+            fields = copied_fields(fields)
+        fields = stored_fields(
+            replace(rule, state_dtype=None), whole.info.shape, part.dtype, fields
+        )
+        # A copy, or the view would keep the whole in memory.
+        fields = {name: self.own_part(part.path, array) * 1 for name, array in fields.items()}
+        try_eval(fields := stored_fields(rule, part.shape, part.dtype, fields))
+        return fields
 
     def on_first_rank(self, action: Callable[[], None]) -> None:
         """Act once for all ranks that share state. All of them wait, and learn of a failure."""
-        if not self.shards_state and not self.wrapped:
+        if not self.spans_ranks:
             action()
             return
         done = 0

@@ -79,6 +79,23 @@ def train_fully_sharded(folder, steps, rank=0, ranks=1):
     return model
 
 
+def random_keys(path, rank):
+    """This rank's key after loading what an earlier launch saved, and after loading its own."""
+    optimizer, model, keys = setups(True)["adamw"], network(""), []
+    multi = optim.MultiOptimizer([optim.SGD(0.1), optimizer], [lambda path, _: path == "gain"])
+    multi.init(model)
+    mx.random.seed(99)
+    if path.exists():
+        multi.load(path, model)
+    keys.append(mx.random.state[0].tolist())
+    mx.distributed.all_sum(mx.array(1)).item()  # all have loaded before the file is replaced
+    mx.random.seed(rank << 32 | 7)
+    multi.save(path, model)
+    mx.random.seed(99)
+    multi.load(path, model)
+    return [*keys, mx.random.state[0].tolist()]
+
+
 if __name__ == "__main__":
     folder, steps, world = Path(sys.argv[1]), range(*map(int, sys.argv[2:])), mx.distributed.init()
     rank, ranks, facts = world.rank(), world.size(), {}
@@ -91,6 +108,7 @@ if __name__ == "__main__":
                 "skipped": optimizer.skipped_steps.item(),
                 "weights": [x.tolist() for x in flatten(model.parameters()).values()],
             }
+    facts["keys"] = random_keys(folder / "keys", rank)
     model = train_fully_sharded(folder, steps, rank, ranks)
     try:
         optim.Muon().update(model, model.trainable_parameters())

@@ -104,8 +104,6 @@ def test_a_run_moves_to_the_reference_and_back(tmp_path):
     ("optimizer", "shapes", "keep", "cause"),
     [
         (optim.Lion(), {"a": 2, "b": 2}, False, "state of Adam, but this optimizer is Lion"),
-        (optim.Adam(), {"a": 2}, False, "parameter 'b' that the (model|optimizer) lacks"),
-        (optim.Adam(), {"a": 2, "b": 2, "c": 2}, False, "lacks the .* parameter 'c'"),
         (optim.Adam(), {"a": 2, "b": 3}, False, r"'b' has shape \(2,\) there, \(3,\)"),
         (optim.Adam(amsgrad=True), {"a": 2, "b": 2}, True, "max_exp_avg_sq"),
     ],

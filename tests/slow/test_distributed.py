@@ -65,6 +65,7 @@ def assert_same_runs(folder, expected):
 def test_twenty_steps_match_one_process(tmp_path, expected, ranks):
     facts = launch(ranks, tmp_path, 0, 20)
     assert_same_runs(tmp_path, expected)
+    assert [own.pop("keys")[1] for own in facts] == [[rank, 7] for rank in range(ranks)]
     for own in facts:
         assert "needs it whole" in own.pop("refusal")
         for label, run in own.items():
@@ -78,6 +79,7 @@ def test_twenty_steps_match_one_process(tmp_path, expected, ranks):
 def test_a_run_resumes_on_other_numbers_of_ranks(tmp_path, expected):
     alone(tmp_path, range(5))
     launch(3, tmp_path, 5, 10)
-    launch(2, tmp_path, 10, 15)
+    facts = launch(2, tmp_path, 10, 15)
+    assert [own["keys"][0] for own in facts] == [[0, 99]] * 2
     alone(tmp_path, range(15, 20))
     assert_same_runs(tmp_path, expected)
