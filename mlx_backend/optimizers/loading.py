@@ -71,17 +71,18 @@ def _prepared(
             _put(None, weight.places)
         for commit_part in commits:
             commit_part()
-        mx.eval([_put(from_file(array, wide), places) for array, wide, places in weights])
+        for array, float64, places in weights:
+            _put(from_file(array, float64), places)
+        mx.eval([owner[name] for weight in weights for owner, name in weight.places])
         if key is not None:
             mx.random.seed(int(key[0]) << 32 | int(key[1]))
 
     return commit
 
 
-def _put(x: mx.array | None, places: list[models.Place]) -> mx.array | None:
+def _put(x: mx.array | None, places: list[models.Place]) -> None:
     for owner, key in places:
         owner[key] = x
-    return x
 
 
 def _weights(

@@ -15,7 +15,7 @@ import refopt
 from mlx_backend.kernels.dtypes import to_numpy
 from refopt.checkpoint import Slot
 from refopt.trees import flatten
-from tests.mlx_backend.helpers import module, network, ones_for, snapshot
+from tests.mlx_backend.helpers import module, network, ones_for, snapshot, stepper
 from tests.support import command, same_bits
 
 pytestmark = pytest.mark.filterwarnings("error")
@@ -218,6 +218,21 @@ def test_a_parameter_that_joined_since_starts_afresh(path, with_model):
     assert model.b.tolist() == pytest.approx([1.1, 1.1])
     trained(optimizer, model)
     assert steps(optimizer) == {"a": 2, "b": 1} and model.b.tolist() == pytest.approx([1, 1])
+
+
+@either
+def test_a_compiled_step_starts_a_parameter_afresh_that_the_file_lacks(path, build):
+    trained(build(), small := module(a=mx.ones(2)))[0].save(path, small)
+    results = []
+    for compiled in (False, True):
+        optimizer, model = trained(build(), module(a=mx.ones(2), bias=mx.ones(2)))
+        step, _ = stepper(optimizer, model, compiled)
+        step()
+        optimizer.load(path, model)
+        step(), step()
+        assert steps(optimizer) == {"a": 3, "bias": 2}
+        results.append(model.a.tolist() + model.bias.tolist())
+    assert results[1] == pytest.approx(results[0])
 
 
 def test_only_a_model_can_lack_a_parameter_of_the_file(path):
