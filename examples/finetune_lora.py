@@ -36,7 +36,7 @@ class Checkpointer:
     def on_train_loss_report(self, report: dict[str, Any]) -> None:
         self.losses.append(report["train_loss"])
         if isinstance(self.optimizer, optim.RuleOptimizer):
-            self.optimizer.save(self.path, self.model.trainable_parameters())
+            self.optimizer.save(self.path, self.model, trainable_only=True)
 
     def on_val_loss_report(self, report: dict[str, Any]) -> None:
         pass
@@ -65,9 +65,7 @@ def main() -> None:
     )
     checkpointer, done = Checkpointer(optimizer, model, options.out / "run.cbor"), 0
     if checkpointer.path.exists() and not options.mlx:
-        adapters = model.trainable_parameters()
-        optimizer.load(checkpointer.path, adapters)
-        model.update(adapters)
+        optimizer.load(checkpointer.path, model)
         done = int(optimizer.step + optimizer.skipped_steps)
         print(f"Resuming after step {done}")
     if done >= options.steps:

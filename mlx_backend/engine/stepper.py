@@ -46,14 +46,13 @@ class Stepper:
         place: Where the steps run, or None for MLX's default.
         kernels: What the latest step ran.
         patterns_checked: Whether the patterns of groups and manifolds are known to match.
-        has_idle_ranks: Whether ranks were named that only `fully_shard` could give a use.
     """
 
     def __init__(self, store: StateStore, sharding: Sharding) -> None:
         self.store, self.sharding = store, sharding
         self.place: device.Place | None = None
         self.kernels: str | None = None
-        self.patterns_checked = self.has_idle_ranks = False
+        self.patterns_checked = False
         self._skips = SkipWatch()
         self._generation: object = None
         self._known: dict[tuple[Any, ...], Known] = {}
@@ -65,9 +64,8 @@ class Stepper:
 
     def snapshot(self) -> Undo:
         """A call that undoes every step and every change of state from now on."""
-        undo, sharding = self.store.snapshot(), self.sharding
-        shares = {"wholes": dict(sharding.wholes), "owners": dict(sharding.owners)}
-        return lambda: (undo(), vars(sharding).update(shares))
+        undos = self.store.snapshot(), self.sharding.snapshot()
+        return lambda: [undo() for undo in undos]
 
     def admit(self, tree: Tree, parameters: Tree) -> None:
         """Give state to the leaves of this part of the parameters."""
@@ -124,11 +122,7 @@ class Stepper:
         _adapt(pairs, adapter)
         infos, pairs.xs[:] = self._examine(paths, pairs.xs, pairs.gs, parameters)
         self._check_patterns(parameters)
-        if self.has_idle_ranks and not self.sharding.wrapped:
-            raise ValueError(
-                "distributed_group needs shard_state=True or a model under fully_shard. "
-                "To average gradients, use mlx.nn.average_gradients"
-            )
+        self.sharding.refuse_idle_ranks()
         store.ensure_state(infos)
         if self._generation is not store.generation:
             self._generation, self._known, self._shared = store.generation, {}, {}

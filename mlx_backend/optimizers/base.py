@@ -66,7 +66,6 @@ class RuleOptimizer(SavesRun, mlx.optimizers.Optimizer):
         self._hyperparameters = Hyperparameters(self.SPEC, given, groups, dialect)
         self._store = self._hyperparameters.store
         self._stepper = Stepper(self._store, Sharding(shard_state, distributed_group))
-        self._stepper.has_idle_ranks = distributed_group is not None and not shard_state
         self._source = StateSource(self._hyperparameters, self._stepper, chosen=given)
 
     def __init_subclass__(cls, **kwargs: Any) -> None:

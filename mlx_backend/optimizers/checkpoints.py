@@ -17,7 +17,7 @@ from mlx_backend.state.convert import fields_of
 from mlx_backend.state.numbers import vectors_of
 from mlx_backend.state.packing import ParameterInfo
 from mlx_backend.state.sharding import Sharding
-from mlx_backend.state.store import COUNTERS, ParameterState
+from mlx_backend.state.store import COUNTERS, ParameterState, group_of
 from refopt import Checkpoint, RecordError
 from refopt.arrays import Array
 from refopt.checkpoint import Slot, rule_finder
@@ -99,7 +99,7 @@ def _states(
         if slot.dtype == "float64" and not (has_float64 if x is None else x.dtype == mx.float64):
             info = info._replace(dtype="float32")
         if own:
-            info = info._replace(group=group_in(own, info, x))
+            info = info._replace(group=group_of(own, info, x))
             _check_fit(path, rule_for(path, info.group), slot, state)
         fields: Any = fields_of(state)
         states.append(ParameterState(info, slot.cohort, state.step, fields))
@@ -115,14 +115,6 @@ def revived(values: dict[Any, Any]) -> dict[Any, Any]:
         return value.copy() if isinstance(value, np.ndarray) else value
 
     return mapped(values, copied)
-
-
-def group_in(
-    settings: refopt.Optimizer, info: ParameterInfo, x: mx.array | None = None
-) -> int | None:
-    """The group of a parameter. Without its value, a predicate sees its shape and dtype."""
-    stand_in = mx.zeros(info.shape, getattr(mx, info.dtype)) if x is None else x
-    return settings.group_of(info.path, stand_in)
 
 
 def compare_shapes(path: str, saved: Any, present: Any, owner: str) -> None:

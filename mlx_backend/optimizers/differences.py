@@ -4,10 +4,11 @@ import mlx.core as mx
 import numpy as np
 
 import refopt
-from mlx_backend.optimizers.checkpoints import LIMITS, group_in, settings_after
+from mlx_backend.optimizers.checkpoints import LIMITS, settings_after
 from mlx_backend.optimizers.hyperparameters import Hyperparameters
 from mlx_backend.optimizers.settings import RATE, numbers_in, with_number
 from mlx_backend.state.packing import ParameterInfo
+from mlx_backend.state.store import group_of
 from refopt import Checkpoint
 
 
@@ -55,7 +56,7 @@ def _changes(
     infos = (
         ParameterInfo(p, slot.shape, slot.dtype, slot.group) for p, slot in saved.slots.items()
     )
-    if own.groups and (moved := [i.path for i in infos if group_in(own, i) != i.group]):
+    if own.groups and (moved := [i.path for i in infos if group_of(own, i) != i.group]):
         changes.append(f"{moved[0]!r} stays in the group that it was saved in")
     if saved.scheduled and RATE not in schedules:
         changes.append("the run had a schedule and this optimizer has none, so the rate is fixed")

@@ -13,6 +13,7 @@ from mlx_backend.kernels.dtypes import to_numpy
 from mlx_backend.optimizers import models
 from mlx_backend.optimizers.checkpoints import Part, check_shapes
 from mlx_backend.optimizers.settings import RATE
+from mlx_backend.state import editing
 from mlx_backend.state.convert import state_of
 from mlx_backend.state.sharding import Sharding
 from mlx_backend.state.store import COUNTERS
@@ -35,6 +36,8 @@ def checkpoints(
         raise ValueError("trainable_only=True needs the model")
     for part in parts:
         part.sharding.inspect(model)
+        with device.entered(part.stepper.place):
+            editing.settle(part.stepper.store)
     leaves: dict[str, mx.array] = {}
     of_the_run: dict[str, Any] = {"extra": mapped(extra or {}, _recorded)}
     if model is not None:

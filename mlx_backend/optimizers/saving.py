@@ -114,7 +114,7 @@ class SavesRuns(_Saves):
 
     optimizers: list[Any]
 
-    def _read_ratios(self) -> None:
+    def _read_ratios(self) -> bool:
         raise NotImplementedError
 
     def _run_parts(self) -> list[Part]:

@@ -133,7 +133,7 @@ class Source(abc.ABC):
         return isinstance(node, StateDict | StateList) and node.source is self
 
 
-class StateDict(MutableMapping[Any, Any], dict[Any, Any]):  # type: ignore[metaclass]
+class StateDict(MutableMapping[Any, Any], dict[Any, Any]):  # type: ignore[metaclass, misc]
     """A branch of an optimizer's state. A copy of it is a plain dict."""
 
     def __init__(self, source: Source, path: str) -> None:

@@ -7,6 +7,7 @@ from mlx.utils import tree_unflatten
 
 from mlx_backend.state import editing
 from mlx_backend.state.entries import EXTRAS, READ_BY_MLX, entries_of
+from mlx_backend.state.fields import copied_fields
 from mlx_backend.state.sharding import Sharding
 from mlx_backend.state.store import StateStore
 from refopt import RecordError
@@ -20,7 +21,7 @@ def state_for_mlx(store: StateStore, sharding: Sharding) -> dict[str, Any]:
     for info, _, _, fields in sharding.gather_states(store):
         rule = store.settings.rule_for(info.path, info.group)[0]
         is_complex = info.path in store.complex_paths
-        entries = entries_of(rule, info, fields, is_complex)
+        entries = entries_of(rule, info, copied_fields(fields, float64=True), is_complex)
         moments = {name: array for name, array in entries.items() if name not in EXTRAS}
         if not moments.keys() <= READ_BY_MLX:
             raise RecordError(f"mlx.optimizers has no place for all of {list(moments)}")

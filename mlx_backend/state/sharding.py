@@ -8,8 +8,7 @@ arrives cut by rows. Either way a checkpoint holds whole tensors, so any number 
 import itertools
 import math
 from collections import defaultdict
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
@@ -41,6 +40,7 @@ class Sharding:
 
     def __init__(self, shard_state: bool, group: Any) -> None:
         self.group: Any = group
+        self._only_named = group is not None and not shard_state
         if shard_state and group is None:
             self.group = mx.distributed.init()
         self.shards_state = shard_state and self.group.size() > 1
@@ -54,15 +54,18 @@ class Sharding:
         """Whether all ranks must take part in a save."""
         return self.shards_state or bool(self.wrapped)
 
-    @contextmanager
-    def transaction(self) -> Iterator[None]:
-        """Forget what the block has shared out, if it raises."""
-        wholes, owners = dict(self.wholes), dict(self.owners)
-        try:
-            yield
-        except BaseException:
-            self.wholes, self.owners = wholes, owners
-            raise
+    def snapshot(self) -> Callable[[], None]:
+        """A call that forgets what is shared out from now on."""
+        shares = {"wholes": dict(self.wholes), "owners": dict(self.owners)}
+        return lambda: vars(self).update(shares)
+
+    def refuse_idle_ranks(self) -> None:
+        """Raise if ranks were named, and the model has shown that nothing is shared among them."""
+        if self._only_named and not self.wrapped:
+            raise ValueError(
+                "distributed_group needs shard_state=True or a model under fully_shard. "
+                "To average gradients, use mlx.nn.average_gradients"
+            )
 
     def inspect(self, model: Tree) -> None:
         """Find the parts of a model that are under `fully_shard`."""

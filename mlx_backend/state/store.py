@@ -74,7 +74,7 @@ class StateStore:
         self.complex_paths: frozenset[str] = frozenset()
         self.holders: dict[str, str] = {}
         self.names: dict[Pack, str] = {}
-        self._lengths: set[int] = set()
+        self._longest_layout = 0
         self.counts_agree, self.may_lag = True, False
         self.rebuild(settings, [])
         self.is_new = True
@@ -151,10 +151,7 @@ class StateStore:
         """Make every compiled step that reads this state trace again."""
         layout = [[[pack.members] for pack in packs] for _, _, packs in self.step_groups]
         text = zlib.compress(json.dumps(layout).encode(), 1)
-        length = len(text)
-        while length in self._lengths:
-            length += 1
-        self._lengths.add(length)
+        length = self._longest_layout = max(len(text), self._longest_layout + 1)
         self.state["layout"] = mx.array(np.frombuffer(text.ljust(length), np.uint8))
 
     def let_counts_part(self) -> None:
@@ -181,7 +178,7 @@ class StateStore:
             # Routes that were made meanwhile may run again, so what they have noted still holds.
             may_lag, counts_agree = self.may_lag, self.counts_agree
             has_traced = self.state["layout"].size != state["layout"].size
-            vars(self).update(attributes)
+            vars(self).update(attributes, _longest_layout=self._longest_layout)
             self.may_lag, self.counts_agree = (
                 self.may_lag or may_lag,
                 self.counts_agree & counts_agree,
@@ -234,9 +231,12 @@ class StateStore:
         self.rebuild(self.settings, states.values(), reuse=True)
 
 
-def group_of(settings: refopt.Optimizer, info: ParameterInfo) -> int | None:
-    """The group of a parameter whose value is not at hand. A predicate sees zeros like it."""
-    return settings.group_of(info.path, mx.zeros(info.shape, getattr(mx, info.dtype)))
+def group_of(
+    settings: refopt.Optimizer, info: ParameterInfo, x: mx.array | None = None
+) -> int | None:
+    """The group of a parameter. Without its value, a predicate sees its shape and dtype."""
+    stand_in = mx.zeros(info.shape, getattr(mx, info.dtype)) if x is None else x
+    return settings.group_of(info.path, stand_in)
 
 
 def _buffers() -> int | None:

@@ -6,10 +6,7 @@ from dataclasses import replace
 from glob import escape
 from typing import Any
 
-import numpy as np
-
-from refopt.arrays import Array, Shape
-from refopt.checkpoint import Checkpoint, Slot
+from refopt.checkpoint import Checkpoint
 from refopt.groups import Group
 from refopt.interop import torch_moments, torch_settings
 from refopt.interop.torch_order import paths_in_order
@@ -19,7 +16,6 @@ from refopt.records.items import RecordError
 from refopt.rule import Rule
 from refopt.rules.adam import Adam
 from refopt.rules.adamw import AdamW
-from refopt.state import State
 
 
 def from_torch(

@@ -88,15 +88,23 @@ def _item(value: Any, precision: Precision | None, strict: bool) -> Any:
     if isinstance(value, Recordable):
         return _object_item(value, precision, strict)
     if isinstance(value, dict):
+        item = _entries(value, precision, strict)
         if strict and isinstance(value.get("type"), str):
-            raise RecordError(
-                f'a dict with the text {value["type"]!r:.60} under "type" would be read as an '
-                "object of that class: give the key another name"
-            )
-        return _entries(value, precision, strict)
+            _check_is_an_object(item)
+        return item
     if isinstance(value, (list, tuple)):
         return [v if type(v) in LEAVES else _item(v, precision, strict) for v in value]
     return value
+
+
+def _check_is_an_object(item: dict[str, Any]) -> None:
+    try:
+        from_item(item)
+    except RecordError as error:
+        raise RecordError(
+            f'a dict with the text {item["type"]!r:.60} under "type" would be read as an object '
+            f"({error}): give the key another name"
+        ) from None
 
 
 def _entries(entries: dict[str, Any], precision: Precision | None, strict: bool) -> dict[str, Any]:

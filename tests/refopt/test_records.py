@@ -34,6 +34,11 @@ def sealed(body):
     return data + b"\x44" + zlib.crc32(data).to_bytes(4)
 
 
+def test_an_item_is_saved_as_the_object_that_it_stands_for(tmp_path):
+    refopt.save(tmp_path / "a", refopt.into_item(stepped("Lion")))
+    assert same_bits(refopt.load(tmp_path / "a"), stepped("Lion"))
+
+
 @pytest.mark.parametrize(
     "value",
     [
