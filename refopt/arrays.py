@@ -15,6 +15,7 @@ FirstMoment = Annotated[Array, "first moment"]
 SecondMoment = Annotated[Array, "second moment"]
 
 FLOATS = ("float64", "float32", "bfloat16", "float16")
+LEAST_DIVISOR = 2.0**-511  # the square of anything smaller underflows
 
 
 def dtype_named(name: str) -> np.dtype:
@@ -52,6 +53,11 @@ def dot(a: Array, b: Array) -> Array:
 def norm(a: Array) -> Array:
     """‖a‖ over the last axis, which is kept."""
     return np.sqrt(dot(a, a))
+
+
+def floored(divisor: Array) -> Array:
+    """The divisor, but never 0. Even with eps = 0, a zero gradient then gives a zero step."""
+    return np.where(divisor < LEAST_DIVISOR, LEAST_DIVISOR, divisor)
 
 
 def ratio(a: Array, b: Array, at_zero: float) -> Array:

@@ -16,6 +16,8 @@ from refopt.state import State
 
 S = TypeVar("S", bound=State)
 
+FLOAT32_TINY = 2.0**-126  # the smallest normal float32
+
 
 def decode(moment: Array | narrow.Blocks) -> Array:
     """A stored moment in float64."""
@@ -37,14 +39,17 @@ def store(
     """The float64 results of a step as they are kept beside a parameter of `dtype`."""
 
     def stored(name: str, moment: Array) -> Any:
-        if state_dtype is None:
-            return moment.astype(np.float64 if dtype == np.float64 else np.float32)
-        if state_dtype == "float32":
+        if state_dtype is None and dtype == np.float64:
+            return moment.astype(np.float64)
+        is_first = state.moment_orders()[name] == 1
+        if not is_first:  # were it to vanish before the first moment, their ratio would be huge
+            moment = np.where((moment > 0) & (moment < FLOAT32_TINY), FLOAT32_TINY, moment)
+        if state_dtype is None or state_dtype == "float32":
             return moment.astype(np.float32)
         random = narrow.random_bits(moment.shape, state.step, name)
         if state_dtype == "bfloat16":
             return narrow.round_stochastically(moment, dtype_named(state_dtype), random)
-        return narrow.Blocks.encode(moment, state.moment_orders()[name] == 1, random)
+        return narrow.Blocks.encode(moment, is_first, random)
 
     x, residual = np.asanyarray(x), None
     if dtype.itemsize > 2:

@@ -24,8 +24,8 @@ MISTAKES = [
         (
             "adagrad-no-root",
             "The step divides by the sum and not by its root.",
-            "(np.sqrt(s) + eps)",
-            "(s + eps)",
+            "np.sqrt(s) + eps",
+            "s + eps",
         ),
     ),
     *mistakes_in(

@@ -15,7 +15,7 @@ MISTAKES = mistakes_in(
     (
         "adam-eps-under-root",
         "eps is under the square root.",
-        "(np.sqrt(v_hat) + eps)",
+        "np.sqrt(v_hat) + eps",
         "np.sqrt(v_hat + eps)",
     ),
     (

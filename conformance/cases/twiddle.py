@@ -30,8 +30,8 @@ MISTAKES = mistakes_in(
     (
         "twiddle-precond-corrected",
         "diag_precond has bias correction. It must have none.",
-        "a / (np.sqrt(v) + self.eps)",
-        "a / (np.sqrt(v / (1 - beta2 ** t)) + self.eps)",
+        "np.sqrt(v) + self.eps",
+        "np.sqrt(v / (1 - beta2 ** t)) + self.eps",
     ),
     (
         "twiddle-no-projection",

@@ -117,7 +117,7 @@ class Lorentz(Manifold):
         k, x0, (radius, along, across, rest) = self._k, self._time_of(x), split
         a, b = self._geodesic(mx.abs(scale) * mx.sqrt(across + k * mx.square(along / x0)))
         b = b * scale
-        ahead, aside = a * radius + b * along, b * b * across
+        ahead, aside = a * radius + b * along, b * (b * across)  # b² overflows if v and eps are 0
         reach = mx.sqrt(ahead * ahead + aside)
         shrink = self._shrink(reach)
         b, ahead, reach, aside = b * shrink, ahead * shrink, reach * shrink, aside * shrink * shrink

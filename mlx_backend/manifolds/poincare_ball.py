@@ -67,7 +67,7 @@ class PoincareBall(Manifold):
         shrink = self._shrink(yy)
         b = shrink * scale
         p = _gap_of(xx) - ((shrink - 1) * xx + b * xv)
-        qq = b * b * mx.maximum(xx * vv - xv * xv, 0)
+        qq = b * (b * mx.maximum(xx * vv - xv * xv, 0))  # b² overflows if v and eps are 0
         gain = _gap_of(shrink * shrink * yy) / _gap_of(xx) / (p * p + qq)
         of_v, of_x = gain * (p * (p - 2 * b * xv) - qq), gain * (2 * p * b * vv)
         return per_point(shrink) * x + per_point(b) * v, per_point(of_v) * v + per_point(of_x) * x

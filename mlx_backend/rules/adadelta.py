@@ -10,6 +10,7 @@ from mlx_backend.optimizers.base import RuleOptimizer
 from mlx_backend.optimizers.hyperparameters import Number
 from mlx_backend.optimizers.signatures import Shared, declared
 from mlx_backend.rules.coefficients import average, weight_decay, with_l2
+from mlx_backend.rules.divisors import floored_square
 from mlx_backend.state.moments import Moments
 from mlx_backend.state.numbers import Numbers
 
@@ -31,7 +32,7 @@ class AdaDeltaUpdate(Update):
         g, u = with_l2(coef, x, g), state["acc_delta"]
         square = coef.rho_rest * g * g
         v = state.put("square_avg", coef.rho * state["square_avg"] + square)
-        gain = (u + coef.eps) / (v + coef.eps)
+        gain = (u + coef.eps) / floored_square(v + coef.eps)
         state.put("acc_delta", coef.rho * u + square * gain)
         return coef.keep * x - coef.rate * g * mx.sqrt(gain)
 

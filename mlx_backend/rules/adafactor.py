@@ -1,19 +1,22 @@
 """Adafactor, on a batch of tensors of one shape."""
 
 import math
+from functools import reduce
+from operator import mul
 from typing import Literal, Unpack
 
 import mlx.core as mx
 
 import refopt
+from mlx_backend.engine.clipping import clip_factor
 from mlx_backend.engine.update import Coefficients, Scalars, Update, implements
+from mlx_backend.kernels.norms import root
 from mlx_backend.kernels.workarounds import fusion_barrier, kernel_input
 from mlx_backend.optimizers.base import RuleOptimizer
 from mlx_backend.optimizers.hyperparameters import Number
 from mlx_backend.optimizers.signatures import Pair, Shared, declared
-from mlx_backend.rules.coefficients import (
-    average,
-)
+from mlx_backend.rules.coefficients import average
+from mlx_backend.rules.divisors import floored, floored_root
 from mlx_backend.state.moments import Moments
 from mlx_backend.state.numbers import Numbers
 
@@ -37,7 +40,6 @@ class AdafactorUpdate(Update):
             "beta2_rest": rest,
             "added": 0.0 if rule.eps_as_floor else eps1,
             "floor": eps1 if rule.eps_as_floor else 0.0,
-            "ceiling": 1 / eps1,
             "eps2": eps2,
             "threshold": numbers.clip_threshold,
             "rate": rate,
@@ -51,7 +53,7 @@ class AdafactorUpdate(Update):
         rule: refopt.Adafactor, coef: Coefficients, x: mx.array, g: mx.array, state: Moments
     ) -> mx.array:
         def rms(a: mx.array) -> mx.array:
-            return mx.sqrt(_mean(mx.square(a), tuple(range(-len(state.shape), 0))))
+            return root(_mean(mx.square(a), tuple(range(-len(state.shape), 0))))
 
         def averaged(name: str, square: mx.array) -> mx.array:
             return state.put(
@@ -62,15 +64,18 @@ class AdafactorUpdate(Update):
             r = averaged("row_var", _mean(mx.square(g), axes[1:]))
             c = averaged("col_var", _mean(mx.square(g), axes[:1]))
             # Roots first: with a zero gradient, r · c is 1e-60 and so no float32.
-            of_rows = mx.sqrt(mx.maximum(_mean(r, axes[:1]), coef.floor)) * mx.rsqrt(r)
-            inverse_root = fusion_barrier(of_rows) * fusion_barrier(mx.rsqrt(c))
+            of_rows = floored_root(mx.maximum(_mean(r, axes[:1]), coef.floor)) / floored_root(r)
+            factors = [fusion_barrier(of_rows), fusion_barrier(1 / floored_root(c))]
         else:
-            inverse_root = mx.rsqrt(averaged("variance", mx.square(g)))
-        u = g * (mx.minimum(inverse_root, coef.ceiling) if rule.eps_as_floor else inverse_root)
+            factors = [1 / floored_root(averaged("variance", mx.square(g)))]
+        if rule.eps_as_floor:
+            ceiling = fusion_barrier(1 / floored(coef.floor.astype(g.dtype)))
+            factors = [mx.minimum(reduce(mul, factors), ceiling)]
+        u = reduce(mul, factors, g)  # g first: for a zero row and column, their product overflows
         alpha = coef.rate
         if rule.scale_parameter:
             alpha = alpha * mx.maximum(coef.eps2, mx.abs(coef.measured) * rms(x))
-        d = u * fusion_barrier(alpha / mx.maximum(1, rms(u) / coef.threshold))
+        d = u * fusion_barrier(alpha * clip_factor(coef.threshold, rms(u)))
         if rule.beta_1 is not None:
             d = state.put("exp_avg", coef.beta1 * state["exp_avg"] + coef.beta1_rest * d)
         return (

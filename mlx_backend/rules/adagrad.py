@@ -10,6 +10,7 @@ from mlx_backend.optimizers.base import RuleOptimizer
 from mlx_backend.optimizers.hyperparameters import Number
 from mlx_backend.optimizers.signatures import Shared, declared
 from mlx_backend.rules.coefficients import decayed_rate, weight_decay, with_l2
+from mlx_backend.rules.divisors import floored_root
 from mlx_backend.state.moments import Moments
 from mlx_backend.state.numbers import Numbers
 
@@ -29,7 +30,7 @@ class AdagradUpdate(Update):
     ) -> mx.array:
         g = with_l2(coef, x, g)
         s = state.put("sum", state["sum"] + g * g)
-        divisor = mx.sqrt(s + coef.eps) if rule.eps_inside_root else mx.sqrt(s) + coef.eps
+        divisor = floored_root(s + coef.eps) if rule.eps_inside_root else floored_root(s) + coef.eps
         return coef.keep * x - coef.rate * g / divisor
 
 

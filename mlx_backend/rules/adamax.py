@@ -10,6 +10,7 @@ from mlx_backend.optimizers.base import RuleOptimizer
 from mlx_backend.optimizers.hyperparameters import Number
 from mlx_backend.optimizers.signatures import Pair, Shared, declared
 from mlx_backend.rules.coefficients import average, bias_correction, weight_decay, with_l2
+from mlx_backend.rules.divisors import floored
 from mlx_backend.state.moments import Moments
 from mlx_backend.state.numbers import Numbers
 
@@ -37,7 +38,7 @@ class AdamaxUpdate(Update):
         u = state.put(
             "exp_inf", mx.maximum(coef.beta2 * state["exp_inf"], mx.abs(g) + coef.eps_inside)
         )
-        return coef.keep * x - coef.rate * m / (u + coef.eps_outside)
+        return coef.keep * x - coef.rate * m / floored(u + coef.eps_outside)
 
 
 class Adamax(RuleOptimizer):

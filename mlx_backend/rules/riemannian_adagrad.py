@@ -10,6 +10,7 @@ from mlx_backend.optimizers.base import RuleOptimizer
 from mlx_backend.optimizers.hyperparameters import Number
 from mlx_backend.optimizers.signatures import Shared, declared
 from mlx_backend.rules.coefficients import coupled_decay, decayed_rate
+from mlx_backend.rules.divisors import floored_root
 from mlx_backend.rules.riemannian import (
     FLAT,
     Manifolds,
@@ -38,7 +39,7 @@ class RiemannianAdagradUpdate(Update):
     ) -> mx.array:
         _, square = tangent_gradient(rule, coef, x, g)
         s = state.put("sum", state["sum"] + square)
-        y = followed(rule, coef, x, g, coef.rate / (mx.sqrt(s) + coef.eps))
+        y = followed(rule, coef, x, g, coef.rate / (floored_root(s) + coef.eps))
         return stabilized_point(rule, state, y)
 
 

@@ -11,6 +11,7 @@ from mlx_backend.optimizers.base import RuleOptimizer
 from mlx_backend.optimizers.hyperparameters import Number
 from mlx_backend.optimizers.signatures import Pair, Shared, declared
 from mlx_backend.rules.coefficients import adam_coefficients, coupled_decay, decayed_rate
+from mlx_backend.rules.divisors import floored_root
 from mlx_backend.rules.riemannian import FLAT, Manifolds, stabilized, tangent_gradient
 from mlx_backend.state.moments import Moments
 from mlx_backend.state.numbers import Numbers
@@ -35,7 +36,8 @@ class RiemannianAdamUpdate(Update):
         v = state.put("exp_avg_sq", coef.beta2 * state["exp_avg_sq"] + coef.beta2_rest * square)
         if rule.amsgrad:
             v = state.put("max_exp_avg_sq", mx.maximum(state["max_exp_avg_sq"], v))
-        x, m = stabilized(rule, state, *manifold.move(x, m, -coef.rate / (mx.sqrt(v) + coef.eps)))
+        scale = -coef.rate / (floored_root(v) + coef.eps)
+        x, m = stabilized(rule, state, *manifold.move(x, m, scale))
         state.put("exp_avg", m)
         return x
 

@@ -10,6 +10,7 @@ from mlx_backend.optimizers.base import RuleOptimizer
 from mlx_backend.optimizers.hyperparameters import Number
 from mlx_backend.optimizers.signatures import Shared, declared
 from mlx_backend.rules.coefficients import average, weight_decay, with_l2
+from mlx_backend.rules.divisors import floored_root
 from mlx_backend.state.moments import Moments
 from mlx_backend.state.numbers import Numbers
 
@@ -39,7 +40,7 @@ class RMSpropUpdate(Update):
         if rule.centered:
             a = state.put("grad_avg", coef.alpha * state["grad_avg"] + coef.alpha_rest * g)
             w = mx.maximum(w - a * a, 0)
-        divisor = mx.sqrt(w + coef.eps) if rule.eps_inside_root else mx.sqrt(w) + coef.eps
+        divisor = floored_root(w + coef.eps) if rule.eps_inside_root else floored_root(w) + coef.eps
         if not rule.momentum:
             return coef.keep * x - coef.rate * g / divisor
         b = state.put("velocity", coef.momentum * state["velocity"] + coef.gain * g / divisor)

@@ -13,6 +13,7 @@ from mlx_backend.optimizers.base import RuleOptimizer
 from mlx_backend.optimizers.hyperparameters import Number
 from mlx_backend.optimizers.signatures import Pair, Shared, declared
 from mlx_backend.rules.coefficients import adam_coefficients
+from mlx_backend.rules.divisors import floored, floored_root
 from mlx_backend.state.moments import Moments
 from mlx_backend.state.numbers import Numbers
 
@@ -56,9 +57,9 @@ class TwiddleUpdate(Update):
             d = state.put("exp_avg", coef.beta1 * state["exp_avg"] + coef.beta1_rest * a)
         if rule.method in ("adam", "diag_precond"):
             v = state.put("exp_avg_sq", coef.beta2 * state["exp_avg_sq"] + coef.beta2_rest * a * a)
-            d = d / (mx.sqrt(v) + eps)
+            d = d / (floored_root(v) + eps)
         if rule.method == "gauss_newton":
-            d = a / (a * a + coef.damping)
+            d = a / floored(a * a + coef.damping)
         cos, sin = mx.cos(rate * d), mx.sin(rate * d)
         return mx.stack([re * cos + im * sin, im * cos - re * sin], axis=-1).reshape(x.shape)
 

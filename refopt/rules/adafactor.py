@@ -12,7 +12,7 @@ from typing import Annotated, ClassVar, Literal
 
 import numpy as np
 
-from refopt.arrays import Array, FirstMoment, SecondMoment, Shape, zeros
+from refopt.arrays import Array, FirstMoment, SecondMoment, Shape, floored, zeros
 from refopt.configuration import Dialects
 from refopt.rule import Rule
 from refopt.state import State
@@ -104,7 +104,7 @@ class Adafactor(Rule[AdafactorState]):
         t, lr, eps2, m = state.step + 1, self.learning_rate, self.eps[1], state.exp_avg
         beta2 = 1 - t**self.decay_rate
         v, state = self.second_moment(g, beta2, state)
-        u = g / np.sqrt(v)
+        u = g / floored(np.sqrt(v))
         u = u / np.maximum(1, rms(u) / self.clip_threshold)
         alpha: float | Array = self.rate(t)
         if self.scale_parameter:
@@ -131,7 +131,7 @@ class Adafactor(Rule[AdafactorState]):
         assert axes and r is not None and c is not None
         r = beta2 * r + (1 - beta2) * np.mean(square, axis=axes[1], keepdims=True)
         c = beta2 * c + (1 - beta2) * np.mean(square, axis=axes[0], keepdims=True)
-        v = r / np.maximum(np.mean(r, axis=axes[0], keepdims=True), floor) * c
+        v = r / floored(np.maximum(np.mean(r, axis=axes[0], keepdims=True), floor)) * c
         return np.maximum(v, floor * floor), replace(state, row_var=r, col_var=c)
 
     def rate(self, t: int) -> float:

@@ -12,7 +12,7 @@ from typing import ClassVar
 
 import numpy as np
 
-from refopt.arrays import Array, SecondMoment, filled
+from refopt.arrays import Array, SecondMoment, filled, floored
 from refopt.configuration import Dialects
 from refopt.rule import Rule
 from refopt.rules.weight_decay import decay
@@ -70,7 +70,7 @@ class Adagrad(Rule[AdagradState]):
         lr = self.learning_rate / (1 + (t - 1) * self.lr_decay)
         x, g = decay(x, g, lr, self.weight_decay, self.decoupled_decay)
         s = state.sum + g * g
-        d = g / np.sqrt(s + eps) if self.eps_inside_root else g / (np.sqrt(s) + eps)
+        d = g / floored(np.sqrt(s + eps) if self.eps_inside_root else np.sqrt(s) + eps)
         x = x - lr * d
         return x, AdagradState(t, sum=s)
 

@@ -12,7 +12,7 @@ from typing import ClassVar
 
 import numpy as np
 
-from refopt.arrays import Array, FirstMoment, SecondMoment, zeros
+from refopt.arrays import Array, FirstMoment, SecondMoment, floored, zeros
 from refopt.configuration import Dialects
 from refopt.rule import Rule
 from refopt.rules.weight_decay import decay
@@ -90,7 +90,7 @@ class Adam(Rule[AdamState]):
             v_max = np.maximum(v_max, v)
             v_hat = v_max / c2
         eps = self.eps / np.sqrt(c2) if self.eps_hat else self.eps
-        x = x - lr * m_hat / (np.sqrt(v_hat) + eps)
+        x = x - lr * m_hat / floored(np.sqrt(v_hat) + eps)
         return x, AdamState(t, exp_avg=m, exp_avg_sq=v, max_exp_avg_sq=v_max)
 
     DIALECTS: ClassVar[Dialects] = {

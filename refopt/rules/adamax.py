@@ -11,7 +11,7 @@ from typing import ClassVar
 
 import numpy as np
 
-from refopt.arrays import Array, FirstMoment, SecondMoment, zeros
+from refopt.arrays import Array, FirstMoment, SecondMoment, floored, zeros
 from refopt.configuration import Dialects
 from refopt.rule import Rule
 from refopt.rules.weight_decay import decay
@@ -70,7 +70,7 @@ class Adamax(Rule[AdamaxState]):
         m = beta1 * state.exp_avg + (1 - beta1) * g
         u = np.maximum(beta2 * state.exp_inf, np.abs(g) + eps_inside)
         c1 = 1 - beta1**t if self.bias_correction else 1.0
-        x = x - lr * (m / c1) / (u + eps_outside)
+        x = x - lr * (m / c1) / floored(u + eps_outside)
         return x, AdamaxState(t, exp_avg=m, exp_inf=u)
 
     DIALECTS: ClassVar[Dialects] = {

@@ -10,7 +10,7 @@ from dataclasses import KW_ONLY, dataclass
 
 import numpy as np
 
-from refopt.arrays import Array, SecondMoment, zeros
+from refopt.arrays import Array, SecondMoment, floored, zeros
 from refopt.rules.riemannian import RiemannianRule
 from refopt.state import State
 from refopt.validation import NonNegative
@@ -60,7 +60,7 @@ class RiemannianAdagrad(RiemannianRule[RiemannianAdagradState]):
         lr = self.learning_rate / (1 + (t - 1) * self.lr_decay)
         r = manifold.riemannian_gradient(x, g + self.weight_decay * x)
         s = state.sum + manifold.inner(x, r, r)
-        x = manifold.retract(x, -lr * r / (np.sqrt(s) + self.eps))
+        x = manifold.retract(x, -lr * r / floored(np.sqrt(s) + self.eps))
         if self.stabilize and t % self.stabilize == 0:
             x = manifold.project(x)
         return x, RiemannianAdagradState(t, sum=s)

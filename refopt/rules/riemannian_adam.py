@@ -12,7 +12,7 @@ from typing import ClassVar
 
 import numpy as np
 
-from refopt.arrays import Array, FirstMoment, SecondMoment, zeros
+from refopt.arrays import Array, FirstMoment, SecondMoment, floored, zeros
 from refopt.configuration import Dialects
 from refopt.rules.riemannian import RiemannianRule
 from refopt.state import State
@@ -83,7 +83,7 @@ class RiemannianAdam(RiemannianRule[RiemannianAdamState]):
             w = v_max = np.maximum(v_max, v)
         c1, c2 = 1 - beta1**t, 1 - beta2**t
         eps = self.eps / np.sqrt(c2) if self.eps_hat else self.eps
-        u = -lr * (m / c1) / (np.sqrt(w / c2) + eps)
+        u = -lr * (m / c1) / floored(np.sqrt(w / c2) + eps)
         y = manifold.retract(x, u)
         m = manifold.transport(x, y, m)
         if self.stabilize and t % self.stabilize == 0:

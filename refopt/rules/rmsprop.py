@@ -12,7 +12,7 @@ from typing import ClassVar
 
 import numpy as np
 
-from refopt.arrays import Array, FirstMoment, SecondMoment, zeros
+from refopt.arrays import Array, FirstMoment, SecondMoment, floored, zeros
 from refopt.configuration import Dialects
 from refopt.rule import Rule
 from refopt.rules.weight_decay import decay
@@ -90,7 +90,7 @@ class RMSprop(Rule[RMSpropState]):
         if a is not None:
             a = alpha * a + (1 - alpha) * g
             w = np.maximum(s - a * a, 0)
-        d = g / np.sqrt(w + eps) if self.eps_inside_root else g / (np.sqrt(w) + eps)
+        d = g / floored(np.sqrt(w + eps) if self.eps_inside_root else np.sqrt(w) + eps)
         if self.lr_in_buffer:
             d, lr = lr * d, 1.0
         if b is not None:

@@ -12,7 +12,7 @@ from typing import ClassVar, Literal
 
 import numpy as np
 
-from refopt.arrays import Array, FirstMoment, SecondMoment, Shape, norm, zeros
+from refopt.arrays import Array, FirstMoment, SecondMoment, Shape, floored, norm, zeros
 from refopt.configuration import Dialects
 from refopt.rule import Rule
 from refopt.state import State
@@ -96,12 +96,12 @@ class Twiddle(Rule[TwiddleState]):
         d = a = self.clip(g[:, 1] * u_re - g[:, 0] * u_im)
         if v is not None:
             v = beta2 * v + (1 - beta2) * a * a
-            d = a / (np.sqrt(v) + self.eps)
+            d = a / floored(np.sqrt(v) + self.eps)
         if m is not None and v is not None:
             m = beta1 * m + (1 - beta1) * a
-            d = m / (1 - beta1**t) / (np.sqrt(v / (1 - beta2**t)) + self.eps)
+            d = m / (1 - beta1**t) / floored(np.sqrt(v / (1 - beta2**t)) + self.eps)
         if self.method == "gauss_newton":
-            d = a / (a * a + self.damping)
+            d = a / floored(a * a + self.damping)
         cos, sin = np.cos(lr * d), np.sin(lr * d)
         w = np.stack([u_re * cos + u_im * sin, u_im * cos - u_re * sin], axis=-1)
         return w.reshape(x.shape), TwiddleState(t, exp_avg=m, exp_avg_sq=v)
