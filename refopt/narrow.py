@@ -68,7 +68,8 @@ def split(master: Array, dtype: np.dtype) -> tuple[Array, Array]:
         nearest = (bits + 0x8000) >> 16 << 16
         return from_bits(nearest).astype(dtype), np.asarray(bits - nearest).astype(np.int16)
     x = master.astype(dtype)
-    units = np.where(np.isfinite(x), master - x, 0) / _float16_unit(np.nan_to_num(x))
+    with np.errstate(invalid="ignore"):
+        units = np.where(np.isfinite(x), master - x, 0) / _float16_unit(np.nan_to_num(x))
     return x, np.asarray(np.clip(np.round(units), -32768, 32767)).astype(np.int16)
 
 

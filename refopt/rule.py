@@ -180,7 +180,10 @@ def checked_step(
     check_gradient_shape(x.shape, g.shape)
     wide, state = storage.widen(x, state)
     if x.size:
-        new, state = step(rule, wide, g.astype(np.float64), state)
+        # An infinite element, as in an attention mask, counts as 0 and stays as it is.
+        infinite = np.isinf(x) & (rule.coupled_axes == 0)
+        new, state = step(rule, np.where(infinite, 0, wide), g.astype(np.float64), state)
+        new = np.where(infinite, x, new)
     else:
         new, state = wide, replace(state, step=state.step + 1)
     return storage.store(new, state, x.dtype, rule.state_dtype, rule.rounding)

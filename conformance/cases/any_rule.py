@@ -10,7 +10,8 @@ from conformance.targets.reference import ReferenceRun
 from refopt import optimizer, rows, rule, storage
 from refopt.rules.weight_decay import decay
 
-CALL = "step(rule, wide, g.astype(np.float64), state)"
+ARGUMENTS = "np.where(infinite, 0, wide), g.astype(np.float64)"
+CALL = f"step(rule, {ARGUMENTS}, state)"
 STORE = "storage.store(new, state,"
 INDEX = "np.arange(x.size).reshape(x.shape)"
 
@@ -27,13 +28,13 @@ MISTAKES = [
             "state-dropped",
             "The moments are not carried from one step to the next.",
             CALL,
-            "step(rule, wide, g.astype(np.float64), replace(rule.blank_state(x.shape), step=state.step))",
+            f"step(rule, {ARGUMENTS}, replace(rule.blank_state(x.shape), step=state.step))",
         ),
         (
             "t-off-by-one",
             "The step number t is one too high: the first step must use t = 1.",
             CALL,
-            "step(rule, wide, g.astype(np.float64), replace(state, step=state.step + 1)); state = replace(state, step=state.step - 1)",
+            f"step(rule, {ARGUMENTS}, replace(state, step=state.step + 1)); state = replace(state, step=state.step - 1)",
         ),
         (
             "zero-rate-skipped",

@@ -31,14 +31,13 @@ def weight_decay(rule: Any, numbers: Numbers, lr: mx.array) -> Scalars:
 
 
 def coupled_decay(numbers: Numbers) -> Scalars:
-    """Without decay, x is bounded first, so that an infinite one does not make the gradient NaN."""
-    bound = mx.where(numbers.weight_decay == 0, 3e38, mx.inf)
-    return {"l2": numbers.weight_decay, "lowest": -bound, "highest": bound}
+    """The coefficient that `with_l2` reads."""
+    return {"l2": numbers.weight_decay}
 
 
 def with_l2(coef: Coefficients, x: mx.array, g: mx.array) -> mx.array:
     """The gradient after coupled decay."""
-    return g + coef.l2 * mx.clip(x, coef.lowest, coef.highest) if hasattr(coef, "l2") else g
+    return g + coef.l2 * x if hasattr(coef, "l2") else g
 
 
 def adam_coefficients(

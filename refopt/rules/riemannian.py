@@ -40,4 +40,5 @@ class RiemannianRule(Rule[S]):
 
     def check_start(self, x: Array) -> None:
         """Raise if a point is off the manifold."""
-        self.manifold.refuse_outside(int((~self.manifold.contains(x)).sum()))
+        if self.coupled_axes:
+            self.manifold.refuse_outside(int((~self.manifold.contains(x)).sum()))
