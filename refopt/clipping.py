@@ -11,16 +11,19 @@ from refopt.arrays import Array
 from refopt.configuration import Configuration, Dialects
 from refopt.validation import NonNegative, Positive
 
+LARGEST_NORM = 2.0**64  # from here on, its square overflows float32
+
 
 @dataclass(frozen=True, kw_only=True)
 class Clipping(Configuration):
-    """At most one limit, and whether to skip a step whose gradients are not finite.
+    """At most one limit, and whether to skip a step whose gradients would spoil the state.
 
     Args:
         max_grad_norm: The largest norm of all gradients together.
         max_tensor_norm: The largest norm of each gradient.
         max_grad_value: The largest magnitude of each element.
-        skip_nonfinite: By default on whenever there is a limit.
+        skip_nonfinite: Skip a step whose gradients are not finite, or so large that their squares
+            would not be. By default on whenever there is a limit.
         clip_eps: Added to a norm before dividing by it.
 
     >>> Clipping(max_grad_norm=1.0).apply({"w": np.array([3e200, 4e200])})
@@ -53,6 +56,11 @@ class Clipping(Configuration):
     def measures(self) -> bool:
         """Whether a step measures the norm of the gradients."""
         return self.skips or bool(self.limits)
+
+    def refuses(self, norm: Array) -> bool:
+        """Whether the step is skipped if the gradients have this norm before clipping."""
+        is_usable = np.isfinite(norm) and min([float(norm), *self.limits]) < LARGEST_NORM
+        return self.skips and not is_usable
 
     def apply(self, gradients: dict[str, Array]) -> dict[str, Array]:
         """The gradients within the limit: g ← g · min(1, limit / (norm + clip_eps))."""

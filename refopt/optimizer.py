@@ -29,7 +29,7 @@ class OptimizerState(Recordable):
     Attributes:
         step: How many steps were taken. Schedules read this.
         parameters: The state of each parameter, by path, with its own step count.
-        skipped_steps: How many steps were skipped because a gradient was not finite.
+        skipped_steps: How many steps were skipped because a gradient was not finite or too large.
         skipped_rows: How many rows out of range a compiled step of the backend has ignored.
         grad_norm: The norm of the latest gradients before clipping, if it was measured.
     """
@@ -90,9 +90,10 @@ class Optimizer(Recordable):
         leaves = trees.flatten(parameters)
         values, rows = _read_gradients(trees.flatten(gradients), leaves)
         if self.clipping.measures:
-            state = replace(state, grad_norm=global_norm(values.values()))
-        if self.clipping.skips and not all(np.isfinite(g).all() for g in values.values()):
-            return parameters, replace(state, skipped_steps=state.skipped_steps + 1)
+            norm = global_norm(values.values())
+            state = replace(state, grad_norm=norm)
+            if self.clipping.refuses(norm):
+                return parameters, replace(state, skipped_steps=state.skipped_steps + 1)
         shared_rate = self.schedule(state.step) if self.schedule else self.rule.learning_rate
         states = dict(state.parameters)
         for path, g in self.clipping.apply(values).items():

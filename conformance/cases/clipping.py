@@ -78,8 +78,8 @@ MISTAKES = [
         (
             "nonfinite-step-taken",
             "A step with a non-finite gradient is taken.",
-            "if self.clipping.skips and",
-            "if False and",
+            "self.clipping.refuses(norm)",
+            "False",
         ),
         (
             "skipped-step-counted",

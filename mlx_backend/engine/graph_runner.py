@@ -9,7 +9,6 @@ import mlx.core as mx
 from mlx_backend.engine.graph_form import ACCEPTED, GraphStep, Scalars, scalars_of, step_rows
 from mlx_backend.engine.routes import Route, Stop
 from mlx_backend.engine.rows import Rows
-from mlx_backend.engine.step import is_finite
 from mlx_backend.kernels import device
 from mlx_backend.state.fields import Fields
 
@@ -21,6 +20,7 @@ class GraphRunner:
         all_alike: Whether this graph will only ever see step groups whose members all have a
             gradient and one count. It then needs no scalars for each member, which a CPU is slow
             to spread over a pack.
+        taken: Whether the step is taken, if it can be skipped.
     """
 
     def __init__(
@@ -33,6 +33,7 @@ class GraphRunner:
     ) -> None:
         self._route, self._state, self._totals = route, state, totals
         self._is_traced, self.all_alike = is_traced, all_alike
+        self.taken: mx.array | None = None
         self._scalars: dict[Any, Scalars] = {}
 
     def together(self, stop: Stop, arrays: list[mx.array]) -> mx.array:
@@ -74,8 +75,8 @@ class GraphRunner:
             if not self._is_traced:  # `mx.export_function` takes no part that is compiled already
                 function = _once(stop, switches, lambda: device.current().compiled(function))
             self._scalars[key] = function(*rates, before, totals.get("grad_norm"))
-            if switches.clipping.skips:
-                self._scalars[key][ACCEPTED] = is_finite(totals["grad_norm"])
+            if self.taken is not None:
+                self._scalars[key][ACCEPTED] = self.taken
         scalars = self._scalars[key]
         if selects_members and (key, ACCEPTED) not in self._scalars:
             stepping = self._route.stepping

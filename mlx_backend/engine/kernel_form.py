@@ -10,7 +10,7 @@ from typing import Any
 import mlx.core as mx
 import numpy as np
 
-from mlx_backend.engine.step import Switches, coefficients, is_finite, stepped
+from mlx_backend.engine.step import Switches, coefficients, is_taken, stepped
 from mlx_backend.engine.update import Coefficients
 from mlx_backend.kernels.dtypes import dtype_name
 from mlx_backend.kernels.generator.kernel import (
@@ -96,7 +96,8 @@ def _step_rows(
         index = (inputs["ranks"] * width + mx.arange(width)).astype(mx.uint32)
         accepted = accepted & inputs["usable"]
     if switches.clipping.skips:
-        accepted = accepted & is_finite(inputs["grad_norm"])
+        measured = inputs["numbers"], inputs["grad_norm"]
+        accepted = accepted & is_taken(switches.rule, switches.clipping, *measured)
     t = 1 + (inputs["step"] if "step" in inputs else inputs["counts"][mx.maximum(at.tag, 0)])
     scalars = inputs["numbers"], inputs["learning_rate"], t, inputs.get("grad_norm")
     x = own.pop("x")

@@ -12,7 +12,7 @@ from mlx_backend.engine.graph_runner import GraphRunner
 from mlx_backend.engine.kernel_runner import KernelRunner
 from mlx_backend.engine.routes import Route, Stop
 from mlx_backend.engine.rows import Rows, refuse_outside, summed, with_rows
-from mlx_backend.engine.step import is_finite
+from mlx_backend.engine.step import is_taken
 from mlx_backend.engine.trees import Pairs
 from mlx_backend.kernels import device
 from mlx_backend.kernels.norms import joint_norm, shortened
@@ -46,7 +46,7 @@ class OneStep:
         pairs: Pairs,
     ) -> None:
         self.state, self.clipping, self.route = store.state, store.settings.clipping, route
-        self.place, self.kernels = place, "graph"
+        self.place, self.kernels, self._rule = place, "graph", store.settings.rule
         self.totals: dict[str, Any] = rates._asdict()
         self._fields: dict[str, Fields] = {}
         if not self.clipping.skips:
@@ -113,7 +113,9 @@ class OneStep:
     def _measure(self, sparse: dict[Stop, Rows], ranks: Any) -> None:
         norm = self.totals["grad_norm"] = self._norm(sparse, ranks)
         if self.clipping.skips:
-            self._count(taken := is_finite(norm))
+            taken = is_taken(self._rule, self.clipping, self.totals["numbers"][0], norm)
+            self._count(taken)
+            self._graph.taken = taken
             self.totals["skipped_steps"] = self.state["skipped_steps"] + ~taken
         if self._is_eager:
             mx.async_eval(self.totals)  # every rank joins the others here, even one without packs

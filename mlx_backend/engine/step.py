@@ -18,6 +18,9 @@ from mlx_backend.state.fields import Fields
 from mlx_backend.state.moments import Moments
 from mlx_backend.state.numbers import Numbers, places
 from refopt.arrays import Shape
+from refopt.clipping import LARGEST_NORM
+
+LIMITS = ("max_grad_norm", "max_tensor_norm", "max_grad_value")
 
 
 class Hidden(enum.Enum):
@@ -67,9 +70,15 @@ def coefficients(
     return {name: v if isinstance(v, mx.array) else mx.array(v) for name, v in named.items()}
 
 
-def is_finite(grad_norm: mx.array) -> mx.array:
-    """Whether a step that skips bad gradients is taken."""
-    return grad_norm < float("inf")
+def is_taken(
+    rule: refopt.Rule[Any], clipping: refopt.Clipping, vector: mx.array, grad_norm: mx.array
+) -> mx.array:
+    """Whether a step that skips bad gradients is taken. See `refopt.Clipping.refuses`."""
+    name = next((name for name in LIMITS if getattr(clipping, name)), None)
+    if name is None:
+        return grad_norm < LARGEST_NORM
+    limit = getattr(Numbers(type(rule), vector), name)
+    return grad_norm < mx.where(limit < LARGEST_NORM, mx.inf, LARGEST_NORM)
 
 
 def stepped(
