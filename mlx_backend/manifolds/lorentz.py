@@ -6,6 +6,7 @@ import mlx.core as mx
 
 import refopt
 from mlx_backend.kernels.norms import root
+from mlx_backend.kernels.sums import total
 from mlx_backend.kernels.workarounds import kernel_input
 from mlx_backend.manifolds.manifold import Manifold
 from mlx_backend.manifolds.vectors import dot, norm, per_point, ratio
@@ -184,7 +185,7 @@ def _with_first(first: mx.array, a: mx.array) -> mx.array:
 
 
 def _spatial_dot(a: mx.array, b: mx.array) -> mx.array:
-    return _space(a * b).sum(-1, keepdims=True)
+    return total(_space(a * b))
 
 
 def _split(x: mx.array, u: mx.array) -> tuple[mx.array, mx.array, mx.array, mx.array]:

@@ -5,6 +5,7 @@ from typing import Any, ClassVar, Self
 import mlx.core as mx
 
 import refopt
+from mlx_backend.kernels.sums import total
 from mlx_backend.manifolds.vectors import per_point
 from refopt.arrays import Shape
 
@@ -46,7 +47,7 @@ class Manifold:
 
     def inner(self, x: mx.array, u: mx.array, v: mx.array) -> mx.array:
         """The inner product at x. The point's axes are kept, with length 1."""
-        return (u * v).sum(tuple(range(-self.spec.POINT_AXES, 0)), keepdims=True)
+        return total(u * v, tuple(range(-self.spec.POINT_AXES, 0)))
 
     def retract(self, x: mx.array, u: mx.array) -> mx.array:
         """A cheap stand-in for `exp` that agrees with it to first order."""

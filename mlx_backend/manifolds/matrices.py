@@ -5,6 +5,7 @@ import numpy as np
 
 from mlx_backend.kernels import device
 from mlx_backend.kernels.norms import root
+from mlx_backend.kernels.sums import total
 from mlx_backend.kernels.workarounds import kernel_input
 
 
@@ -20,7 +21,7 @@ def sym(a: mx.array) -> mx.array:
 
 def frobenius(a: mx.array) -> mx.array:
     """The Frobenius norm. Both axes are kept."""
-    return root(mx.square(a).sum((-2, -1), keepdims=True))
+    return root(total(mx.square(a), (-2, -1)))
 
 
 def identity_like(a: mx.array) -> mx.array:

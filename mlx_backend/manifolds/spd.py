@@ -5,6 +5,7 @@ from collections.abc import Callable
 import mlx.core as mx
 
 import refopt
+from mlx_backend.kernels.sums import total
 from mlx_backend.kernels.workarounds import kernel_input, unmerged_zero
 from mlx_backend.manifolds.manifold import Manifold
 from mlx_backend.manifolds.matrices import frobenius, sym, transposed
@@ -33,7 +34,7 @@ class SPD(Manifold):
         return sym(_product(x, sym(g), x))
 
     def inner(self, x: mx.array, u: mx.array, v: mx.array) -> mx.array:
-        return (_whiten(x, u) * _whiten(x, v)).sum((-2, -1), keepdims=True)
+        return total(_whiten(x, u) * _whiten(x, v), (-2, -1))
 
     def retract(self, x: mx.array, u: mx.array) -> mx.array:
         return self.project(x + u + _product(u, _on_eigenvalues(mx.reciprocal, x), u) / 2)

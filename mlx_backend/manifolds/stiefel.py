@@ -5,9 +5,10 @@ import math
 import mlx.core as mx
 
 import refopt
+from mlx_backend.kernels.sums import column_products
 from mlx_backend.kernels.workarounds import kernel_input
 from mlx_backend.manifolds.manifold import Manifold
-from mlx_backend.manifolds.matrices import expm, frobenius, identity_like, product, sym, transposed
+from mlx_backend.manifolds.matrices import expm, frobenius, identity_like, product, sym
 from mlx_backend.manifolds.vectors import per_point
 
 
@@ -23,11 +24,12 @@ class Stiefel(Manifold):
         """The polar factor, if no singular value is below 1e-6 of the Frobenius norm."""
         x = x / frobenius(x)
         for a, b in _newton_schulz(1e-6, boldest=1.4):
-            x = kernel_input(a) * x - kernel_input(b) * product(x, product(transposed(x), x))
+            gram = column_products(x, x, product)
+            x = kernel_input(a) * x - kernel_input(b) * product(x, gram)
         return _polished(x)
 
     def project_tangent(self, x: mx.array, u: mx.array) -> mx.array:
-        return mx.addmm(u, x, sym(transposed(x) @ u), alpha=-1)
+        return mx.addmm(u, x, sym(column_products(x, u)), alpha=-1)
 
     def retract(self, x: mx.array, u: mx.array) -> mx.array:
         if self.spec.retraction == "qr":
@@ -37,7 +39,7 @@ class Stiefel(Manifold):
         y = x + u * per_point(limit / mx.maximum(frobenius(u), limit))
         # The eigenvalues of YᵀY = I + UᵀU lie between 1 and `bound`. Iterating on it, p × p,
         # finds its inverse root.
-        gram, identity = transposed(y) @ y, identity_like(y)
+        gram, identity = column_products(y, y), identity_like(y)
         bound = per_point(1 + frobenius(gram - identity))
         gram, inverse_root = gram / bound, identity * per_point(mx.rsqrt(bound))
         for a, b in _newton_schulz(1 / math.hypot(1, self.spec.max_step)):
@@ -47,8 +49,8 @@ class Stiefel(Manifold):
 
     def exp(self, x: mx.array, u: mx.array) -> mx.array:
         x, u = mx.broadcast_arrays(x, u)
-        a = product(transposed(x), u)
-        upper = mx.concatenate([a, -product(transposed(u), u)], axis=-1)
+        a = column_products(x, u, product)
+        upper = mx.concatenate([a, -column_products(u, u, product)], axis=-1)
         lower = mx.concatenate([mx.broadcast_to(identity_like(a), a.shape), a], axis=-1)
         flow = expm(mx.concatenate([upper, lower], axis=-2))[..., : x.shape[-1]]
         return product(product(mx.concatenate([x, u], axis=-1), flow), expm(-a))
@@ -57,7 +59,7 @@ class Stiefel(Manifold):
         """By shooting, up to a distance of about 1. Where that fails, the result is NaN."""
 
         def tangent(u: mx.array) -> mx.array:
-            return u - product(x, sym(product(transposed(x), u)))
+            return u - product(x, sym(column_products(x, u, product)))
 
         u = tangent(y - x)
         for _ in range(24):
@@ -98,4 +100,4 @@ def _polished(x: mx.array) -> mx.array:
 
 def _excess(x: mx.array) -> mx.array:
     """XᵀX − I"""
-    return product(transposed(x), x) - identity_like(x)
+    return column_products(x, x, product) - identity_like(x)

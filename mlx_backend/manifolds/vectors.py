@@ -3,12 +3,13 @@
 import mlx.core as mx
 
 from mlx_backend.kernels.norms import root
+from mlx_backend.kernels.sums import total
 from mlx_backend.kernels.workarounds import fusion_barrier
 
 
 def dot(a: mx.array, b: mx.array) -> mx.array:
     """⟨a, b⟩ over the last axis, which is kept."""
-    return (a * b).sum(-1, keepdims=True)
+    return total(a * b)
 
 
 def per_point(coefficient: mx.array) -> mx.array:

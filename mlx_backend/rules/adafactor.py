@@ -11,6 +11,7 @@ import refopt
 from mlx_backend.engine.clipping import clip_factor
 from mlx_backend.engine.update import Coefficients, Scalars, Update, implements
 from mlx_backend.kernels.norms import root
+from mlx_backend.kernels.sums import total
 from mlx_backend.kernels.workarounds import fusion_barrier, kernel_input
 from mlx_backend.optimizers.base import RuleOptimizer
 from mlx_backend.optimizers.hyperparameters import Number
@@ -112,8 +113,5 @@ class Adafactor(RuleOptimizer):
 
 def _mean(a: mx.array, axes: tuple[int, ...]) -> mx.array:
     count = math.prod(a.shape[axis] for axis in axes)
-    # Rows first, since one running sum over millions of elements loses digits on a CPU.
-    if len(axes) > 1:
-        a = a.sum(-1, keepdims=True)
     # `mx.mean` would print 1 / count into the next kernel, and so compile one for each shape.
-    return a.sum(axes, keepdims=True) * kernel_input(1 / count)
+    return total(a, axes) * kernel_input(1 / count)

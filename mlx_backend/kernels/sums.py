@@ -1,0 +1,42 @@
+"""Sums that keep their accuracy over long axes.
+
+A CPU adds one element after another, and after millions of them float32 no longer sees the next.
+So a long axis is summed in blocks, and then the sums of the blocks are.
+"""
+
+import math
+from collections.abc import Callable
+
+import mlx.core as mx
+
+LONGEST = 1 << 14  # of one running sum; a generated kernel's rows are all shorter
+BLOCK = 1 << 11
+
+
+def total(a: mx.array, axes: tuple[int, ...] = (-1,)) -> mx.array:
+    """The sum over these axes, which count from the end and are kept."""
+    if math.prod(a.shape[axis] for axis in axes) <= LONGEST:
+        return a.sum(axes, keepdims=True)
+    *others, axis = axes
+    if others:
+        return total(total(a, (axis,)), tuple(others))
+    return total(mx.concatenate([part.sum(axis) for part in _blocks(a, axis)], axis), axes)
+
+
+def column_products(
+    a: mx.array, b: mx.array, multiply: Callable[[mx.array, mx.array], mx.array] = mx.matmul
+) -> mx.array:
+    """AᵀB, each element of which is a sum over the rows."""
+    if a.shape[-2] <= LONGEST:
+        return multiply(a.swapaxes(-1, -2), b)
+    pairs = zip(_blocks(a, -2), _blocks(b, -2), strict=True)
+    parts = [column_products(*pair, multiply) for pair in pairs]
+    return total(mx.concatenate(parts, -3), (-3,)).squeeze(-3)
+
+
+def _blocks(a: mx.array, axis: int) -> list[mx.array]:
+    """The whole blocks and what is left. In each, the axis becomes two: blocks and elements."""
+    length, after = a.shape[axis], (slice(None),) * (-1 - axis)
+    whole = length // BLOCK * BLOCK
+    blocks = mx.unflatten(a[..., :whole, *after], axis, (-1, BLOCK))
+    return [blocks] if whole == length else [blocks, a[..., None, whole:, *after]]
