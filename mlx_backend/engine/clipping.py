@@ -16,18 +16,25 @@ def clip_factor(limit: mx.array, norm: mx.array) -> mx.array:
 
 @mx.compile
 def _scaled(g: mx.array, factor: mx.array) -> mx.array:
-    return (g * factor).astype(g.dtype)
+    return (g * factor).astype(g.dtype if mx.issubdtype(g.dtype, mx.inexact) else mx.float32)
+
+
+def _real_parts(g: mx.array) -> list[mx.array]:
+    if g.dtype == mx.complex64:
+        return [mx.real(g), mx.imag(g)]
+    return [g if mx.issubdtype(g.dtype, mx.floating) else g.astype(mx.float32)]
 
 
 def clip_grad_norm(grads: Tree, max_norm: float) -> tuple[Tree, mx.array]:
     """The gradients, scaled so that their joint norm is at most `max_norm`, and that norm before.
 
+    Integers come back as float32, and a complex number counts as a pair of reals.
     An optimizer's `max_grad_norm` does the same without a copy, and skips non-finite steps.
     """
     if max_norm < 0:
         raise ValueError(f"max_norm must not be negative, got {max_norm}")
     leaves = flatten(grads)
-    arrays = list(leaves.values())
+    arrays = [part for g in leaves.values() for part in _real_parts(g)]
     norm = joint_norm(arrays, device.current().launcher_for(arrays))
     factor = clip_factor(mx.array(max_norm, norm.dtype), norm)
     factor = fusion_barrier(mx.where(mx.isnan(norm), 1, factor))  # one NaN spoils no other value
