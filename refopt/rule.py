@@ -44,6 +44,8 @@ class Rule(Configuration, Generic[S]):
 
     # Whether a step needs the whole tensor at once, as Muon's does.
     WHOLE_TENSOR: ClassVar[bool] = False
+    # Moments of the parameter's shape that a state may have or lack whatever the settings are.
+    OPTIONAL_MOMENTS: ClassVar[tuple[str, ...]] = ()
 
     def __init_subclass__(cls, **kwargs: Any) -> None:
         super().__init_subclass__(**kwargs)
@@ -119,7 +121,8 @@ class Rule(Configuration, Generic[S]):
                 f"{type(self).__name__} needs {type(blank).__name__}, got {type(state).__name__}"
             )
         needed, found = ({k: m.shape for k, m in s.moments().items()} for s in (blank, state))
-        if needed != found:
+        optional = dict.fromkeys(self.OPTIONAL_MOMENTS, shape)
+        if optional | needed != optional | found:
             raise ValueError(f"the state holds {found}, but {type(self).__name__} needs {needed}")
         residual = state.residual
         if residual is not None and (residual.shape != shape or residual.dtype != np.int16):
@@ -173,6 +176,8 @@ def checked_step(
     x = as_floats("the parameter", x)
     rule.check_parameter(x.shape, x.dtype.name)
     rule.check_state(x.shape, state)
+    # A moment that was switched on since the last step starts now.
+    state = replace(state, **rule.blank_state(x.shape).moments() | state.moments())
     if isinstance(g, RowGradient):
         rule.check_row_gradient(x.shape)
         return step_rows(rule.step, x, g, state)

@@ -21,8 +21,8 @@ class Update:
     that no value can end up in a kernel's source. The values are in `numbers`, as arrays.
 
     Attributes:
-        SWITCHES: The numbers that leave work out while they are set to 0. In `rule` they are then
-            false. A schedule or an array does not, so the arithmetic must be right for 0 too.
+        SWITCHES: The numbers that leave work out if they have only ever been the number 0. In `rule`
+            they are then false. Otherwise they are not, so the arithmetic must be right for 0 too.
         FIXED: The numbers that no step reads, and that therefore cannot follow a schedule.
     """
 

@@ -22,12 +22,15 @@ from mlx_backend.optimizers.settings import (
     Key,
     entries_of,
     followers,
+    is_switch,
     kind_in,
     numbers_in,
     replaced,
     sets_itself,
+    switched_on,
     switches_in,
     with_number,
+    with_plain_zeros,
 )
 from mlx_backend.state.numbers import entry, places, values_in, vector_number, written
 from mlx_backend.state.store import StateStore
@@ -78,6 +81,8 @@ class Hyperparameters:
                 clipping=refopt.Clipping(**limits).in_dialect(rule.dialect),
             )
         )
+        for group in (None, *range(len(groups))):
+            _check_nesterov(self.store.settings, group)
         self.varying: dict[Key, Schedule | None] = {}
         self._written_by_traces: set[str] = set()
         self._adopt(sources)
@@ -107,7 +112,7 @@ class Hyperparameters:
             return values[name]
         vector, own = self.store.state["numbers"][vector_number(group)], places(kind)[name]
         numbers = [
-            entry(vector, place.offset) if Key(owner, name, i) in self.varying else value
+            entry(vector, place.offset) if Key(owner, name, i) in self.varying else _shown(value)
             for i, (place, value) in enumerate(zip(own, entries_of(values[name]), strict=True))
         ]
         return tuple(numbers) if len(own) > 1 else numbers[0]
@@ -121,9 +126,14 @@ class Hyperparameters:
         else:
             if name == "manifold" and store.parameters:
                 raise ValueError("the manifold cannot change once there is state on it")
-            kind = values_in(store.settings, group)[0]
-            plain = _plain(kind, Key(group, name), value, store.state["step"], sources)
-            self._change(group, name, replaced(store.settings, group, name, plain))
+            (kind, old), key = values_in(store.settings, group), Key(group, name)
+            plain = _plain(kind, key, value, store.state["step"], sources)
+            settings = replaced(store.settings, group, name, plain)
+            if is_switch(settings, key) and old[name]:
+                settings = switched_on(settings, [key])  # so that a velocity outlasts a 0
+            if name == "nesterov":
+                _check_nesterov(settings, group)
+            self._change(group, name, settings)
             self._adopt(sources)
         if self.schedules != schedules:
             store.force_retrace()
@@ -176,7 +186,11 @@ class Hyperparameters:
         return rates._replace(numbers=vectors)
 
     def current(self) -> refopt.Optimizer:
-        """The settings with the values that are now in the state. It waits for the device."""
+        """The settings with the values that are now in the state. It waits for the device.
+
+        A momentum that rests is a plain 0 here, so the store takes them only through
+        `keeping_velocity` and `ready_for_schedules`.
+        """
         settings, state = self.store.settings, self.store.state
         rate = np.float32(state["learning_rate"])
         if np.float32(settings.rule.learning_rate) != rate:
@@ -187,19 +201,32 @@ class Hyperparameters:
             now = float(np.asarray(state["numbers"][vector_number(key.group)])[offset])
             if key != RATE and np.float32(was) != now:
                 settings = with_number(settings, key, now)
-        return settings
+        return with_plain_zeros(settings)
 
     def schedules_within(self, settings: refopt.Optimizer) -> dict[Key, Schedule]:
         """The schedules that would still have a number to change under other settings."""
-        old = self.store.settings
+        old, numbers = self.store.settings, dict(numbers_in(settings))
+        return {
+            key: schedule
+            for key, schedule in self.schedules.items()
+            if key in numbers and kind_in(settings, key.group) is kind_in(old, key.group)
+        }
 
-        def has_number(key: Key) -> bool:
-            kind = kind_in(settings, key.group)
-            is_off = key.name in update_of(kind).SWITCHES and not numbers[key]
-            return kind is kind_in(old, key.group) and not is_off
+    def ready_for_schedules(self, settings: refopt.Optimizer) -> refopt.Optimizer:
+        """Other settings, in which no number that follows a schedule is switched off by a 0."""
+        return switched_on(settings, self.schedules_within(settings))
 
-        numbers = dict(numbers_in(settings))
-        return {k: s for k, s in self.schedules.items() if k in numbers and has_number(k)}
+
+def _check_nesterov(settings: refopt.Optimizer, group: int | None) -> None:
+    """Asking for it without any momentum is a mistake, as in MLX and PyTorch."""
+    kind, values = values_in(settings, group)
+    has_velocity = not is_switch(settings, Key(group, "momentum")) or values["momentum"]
+    if sets_itself(settings, group, "nesterov") and values.get("nesterov") and not has_velocity:
+        raise ValueError(f"{kind.__name__}: nesterov needs a momentum above 0")
+
+
+def _shown(number: float) -> float:
+    return 0.0 if number == ZERO_FOR_NOW else number
 
 
 def _plain(kind: Any, key: Key, value: Any, step: mx.array, sources: Sources) -> Any:

@@ -7,17 +7,18 @@ stands for the optimizer.
 import contextlib
 import dataclasses
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple
 
 import refopt
 from mlx_backend.engine.step import Switches
+from mlx_backend.engine.update import update_of
 from mlx_backend.state.numbers import places, values_in
 from refopt.rule import rule_named
 
 CLIPPING = frozenset(refopt.Clipping.__dataclass_fields__)
-# Stands for an array or a schedule that is at 0, where the number 0 would switch something off or
-# be refused. As a float32 it is 0.
+# Stands for a number that is at 0 for now, where 0 itself would switch something off or be
+# refused. As a float32 it is 0.
 ZERO_FOR_NOW = sys.float_info.min
 
 
@@ -95,7 +96,7 @@ def replaced(
 
 
 def with_number(settings: refopt.Optimizer, key: Key, number: float) -> refopt.Optimizer:
-    """The settings with one number changed, if that is valid and changes no switch.
+    """The settings with one number changed, if that is valid.
 
     A schedule can end at a value that the reference refuses, and that must not prevent saving.
     """
@@ -104,7 +105,32 @@ def with_number(settings: refopt.Optimizer, key: Key, number: float) -> refopt.O
         entries = [candidate if i == key.position else v for i, v in enumerate(entries_of(old))]
         with contextlib.suppress(ValueError):
             value = tuple(entries) if isinstance(old, tuple) else entries[0]
-            changed = replaced(settings, key.group, key.name, value)
-            if switches_in(changed) == switches_in(settings):
-                return changed
+            return replaced(settings, key.group, key.name, value)
+    return settings
+
+
+def is_switch(settings: refopt.Optimizer, key: Key) -> bool:
+    """Whether this number leaves work out, and maybe state, for as long as it has only been 0."""
+    return key.name in update_of(kind_in(settings, key.group)).SWITCHES
+
+
+def switched_on(settings: refopt.Optimizer, keys: Iterable[Key]) -> refopt.Optimizer:
+    """The settings with ZERO_FOR_NOW for each of these numbers that is a switch and is 0."""
+    for key in keys:
+        if is_switch(settings, key) and not values_in(settings, key.group)[1][key.name]:
+            owner = key.group if sets_itself(settings, key.group, key.name) else None
+            settings = replaced(settings, owner, key.name, ZERO_FOR_NOW)
+    return settings
+
+
+def keeping_velocity(settings: refopt.Optimizer, groups: Iterable[int | None]) -> refopt.Optimizer:
+    """The settings under which these groups have a velocity, even if their momentum is 0."""
+    return switched_on(settings, (Key(group, "momentum") for group in groups))
+
+
+def with_plain_zeros(settings: refopt.Optimizer) -> refopt.Optimizer:
+    """The settings as a user or the reference should see them: with 0 for ZERO_FOR_NOW."""
+    for key, value in list(numbers_in(settings)):
+        if value == ZERO_FOR_NOW:
+            settings = with_number(settings, key, 0.0)
     return settings

@@ -23,6 +23,33 @@ def decayed_rate(lr: mx.array, numbers: Numbers, t: mx.array) -> mx.array:
     return lr / (1 + (t - 1) * numbers.lr_decay)
 
 
+def velocity(momentum: mx.array, gain: mx.array | float, lookahead: mx.array | float | None) -> Scalars:
+    """The weights for `accelerated`. While the momentum is 0, they make the velocity rest.
+
+    `gain` is the gradient's weight in the velocity, and `lookahead` that in Nesterov's direction.
+    """
+    rests = momentum == 0
+    return {
+        "momentum": mx.where(rests, 1, momentum),
+        "gain": mx.where(rests, 0, gain),
+        "of_gradient": mx.where(rests, 1, 0.0 if lookahead is None else lookahead),
+        "of_velocity": mx.where(rests, 0, 1.0) if lookahead is None else momentum,
+    }
+
+
+def accelerated(coef: Coefficients, b: mx.array, g: mx.array) -> tuple[mx.array, mx.array]:
+    """The new velocity, and the direction of the step."""
+    b = coef.momentum * b + coef.gain * g
+    return b, coef.of_gradient * g + coef.of_velocity * b
+
+
+def places_of_rate(rule: Any, numbers: Numbers, lr: mx.array) -> tuple[mx.array | float, mx.array]:
+    """The factor that goes into the velocity with the gradient, and the one on the direction."""
+    if not rule.lr_in_buffer:
+        return 1.0, lr
+    return lr, mx.where(numbers.momentum == 0, lr, 1)
+
+
 def weight_decay(rule: Any, numbers: Numbers, lr: mx.array) -> Scalars:
     """Decoupled decay is x ← keep · x, and coupled decay is g ← g + l2 · x."""
     if getattr(rule, "decoupled_decay", True):

@@ -10,7 +10,7 @@ from mlx_backend.manifolds import counterpart
 from mlx_backend.optimizers.base import RuleOptimizer
 from mlx_backend.optimizers.hyperparameters import Number
 from mlx_backend.optimizers.signatures import Shared, declared
-from mlx_backend.rules.coefficients import coupled_decay
+from mlx_backend.rules.coefficients import accelerated, coupled_decay, velocity
 from mlx_backend.rules.riemannian import (
     FLAT,
     Manifolds,
@@ -31,8 +31,9 @@ class RiemannianSGDUpdate(Update):
     def coefficients(
         rule: refopt.RiemannianSGD, numbers: Numbers, lr: mx.array, t: mx.array
     ) -> Scalars:
-        gain = mx.where((t > 1) & (numbers.momentum != 0), numbers.dampening.rest, 1)
-        return coupled_decay(numbers) | {"momentum": numbers.momentum, "gain": gain, "rate": -lr}
+        gain = mx.where(t > 1, numbers.dampening.rest, 1)
+        weights = velocity(numbers.momentum, gain, 1.0 if rule.nesterov else None)
+        return coupled_decay(numbers) | weights | {"rate": -lr}
 
     @staticmethod
     def update(
@@ -42,13 +43,12 @@ class RiemannianSGDUpdate(Update):
             return stabilized_point(rule, state, followed(rule, coef, x, g, coef.rate))
         manifold = counterpart(rule.manifold)
         r, _ = tangent_gradient(rule, coef, x, g)
-        b = coef.momentum * state["velocity"] + coef.gain * r
-        if rule.nesterov:
-            y, _ = manifold.move(x, r + coef.momentum * b, coef.rate)
-            b = manifold.transport(x, y, b)
-        else:
-            y, b = manifold.move(x, b, coef.rate)
-        y, b = stabilized(rule, state, y, b)
+        b, d = accelerated(coef, state["velocity"], r)
+        y, carried = manifold.move(x, d, coef.rate)
+        transported = manifold.transport(x, y, b)
+        if not rule.nesterov:  # then b is d, unless it rests, and `move` carries it more exactly
+            transported = mx.where(coef.of_velocity == 0, transported, carried)
+        y, b = stabilized(rule, state, y, transported)
         state.put("velocity", b)
         return y
 

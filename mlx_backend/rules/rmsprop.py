@@ -9,7 +9,7 @@ from mlx_backend.engine.update import Coefficients, Scalars, Update, implements
 from mlx_backend.optimizers.base import RuleOptimizer
 from mlx_backend.optimizers.hyperparameters import Number
 from mlx_backend.optimizers.signatures import Shared, declared
-from mlx_backend.rules.coefficients import average, weight_decay, with_l2
+from mlx_backend.rules.coefficients import accelerated, average, places_of_rate, velocity, weight_decay, with_l2
 from mlx_backend.rules.divisors import floored_root
 from mlx_backend.state.moments import Moments
 from mlx_backend.state.numbers import Numbers
@@ -21,13 +21,12 @@ class RMSpropUpdate(Update):
 
     @staticmethod
     def coefficients(rule: refopt.RMSprop, numbers: Numbers, lr: mx.array, t: mx.array) -> Scalars:
-        inside, outside = (lr, 1.0) if rule.lr_in_buffer and rule.momentum else (1.0, lr)
+        inside, outside = places_of_rate(rule, numbers, lr)
         return {
             **weight_decay(rule, numbers, lr),
             **average("alpha", numbers.alpha),
+            **velocity(numbers.momentum, inside, None),
             "eps": numbers.eps,
-            "momentum": numbers.momentum,
-            "gain": inside,
             "rate": outside,
         }
 
@@ -43,8 +42,9 @@ class RMSpropUpdate(Update):
         divisor = floored_root(w + coef.eps) if rule.eps_inside_root else floored_root(w) + coef.eps
         if not rule.momentum:
             return coef.keep * x - coef.rate * g / divisor
-        b = state.put("velocity", coef.momentum * state["velocity"] + coef.gain * g / divisor)
-        return coef.keep * x - coef.rate * b
+        b, d = accelerated(coef, state["velocity"], g / divisor)
+        state.put("velocity", b)
+        return coef.keep * x - coef.rate * d
 
 
 class RMSprop(RuleOptimizer):

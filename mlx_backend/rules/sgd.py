@@ -9,7 +9,7 @@ from mlx_backend.engine.update import Coefficients, Scalars, Update, implements
 from mlx_backend.optimizers.base import RuleOptimizer
 from mlx_backend.optimizers.hyperparameters import Number
 from mlx_backend.optimizers.signatures import Shared, declared
-from mlx_backend.rules.coefficients import weight_decay, with_l2
+from mlx_backend.rules.coefficients import accelerated, places_of_rate, velocity, weight_decay, with_l2
 from mlx_backend.state.moments import Moments
 from mlx_backend.state.numbers import Numbers
 
@@ -20,15 +20,13 @@ class SGDUpdate(Update):
 
     @staticmethod
     def coefficients(rule: refopt.SGD, numbers: Numbers, lr: mx.array, t: mx.array) -> Scalars:
-        inside, outside = (lr, 1.0) if rule.lr_in_buffer and rule.momentum else (1.0, lr)
-        damped = (
-            numbers.momentum != 0 if rule.damp_first_step else (numbers.momentum != 0) & (t > 1)
-        )
-        gain = mx.where(damped, numbers.dampening.rest, 1) * inside
-        return weight_decay(rule, numbers, lr) | {
-            "momentum": numbers.momentum,
-            "gain": gain,
-            "lookahead": gain if rule.damp_lookahead else inside,
+        inside, outside = places_of_rate(rule, numbers, lr)
+        kept = numbers.dampening.rest
+        gain = (kept if rule.damp_first_step else mx.where(t > 1, kept, 1)) * inside
+        lookahead = gain if rule.damp_lookahead else inside
+        return {
+            **weight_decay(rule, numbers, lr),
+            **velocity(numbers.momentum, gain, lookahead if rule.nesterov else None),
             "rate": outside,
         }
 
@@ -38,8 +36,8 @@ class SGDUpdate(Update):
     ) -> mx.array:
         d = g = with_l2(coef, x, g)
         if rule.momentum:
-            b = state.put("velocity", coef.momentum * state["velocity"] + coef.gain * g)
-            d = coef.lookahead * g + coef.momentum * b if rule.nesterov else b
+            b, d = accelerated(coef, state["velocity"], g)
+            state.put("velocity", b)
         return coef.keep * x - coef.rate * d
 
 

@@ -18,7 +18,7 @@ from refopt.validation import DecayRate, NonNegative
 
 @dataclass(frozen=True, eq=False)
 class RiemannianSGDState(State):
-    """`velocity` is b, tangent at x. It exists only with momentum."""
+    """`velocity` is b, tangent at x. It exists once there has been momentum."""
 
     velocity: FirstMoment | None = None
 
@@ -28,7 +28,7 @@ class RiemannianSGD(RiemannianRule[RiemannianSGDState]):
     """SGD on a manifold. `RiemannianRule` has `manifold`, `weight_decay` and `stabilize`.
 
     Args:
-        momentum: How much of the velocity survives a step.
+        momentum: How much of the velocity survives a step. At 0, d = r and b is only transported.
         dampening: The share of each gradient that is kept out of the velocity.
         nesterov: Look one step ahead.
 
@@ -44,10 +44,7 @@ class RiemannianSGD(RiemannianRule[RiemannianSGDState]):
     dampening: DecayRate = 0.0
     nesterov: bool = False
 
-    def __post_init__(self) -> None:
-        super().__post_init__()
-        if self.nesterov and not self.momentum:
-            raise ValueError("RiemannianSGD: nesterov needs a momentum above 0")
+    OPTIONAL_MOMENTS = ("velocity",)
 
     def init(self, x: Array) -> RiemannianSGDState:
         """The velocity starts at zero."""
@@ -66,7 +63,7 @@ class RiemannianSGD(RiemannianRule[RiemannianSGDState]):
         """
         t, b, lr, manifold = state.step + 1, state.velocity, self.learning_rate, self.manifold
         d = r = manifold.riemannian_gradient(x, g + self.weight_decay * x)
-        if b is not None:
+        if b is not None and self.momentum:
             b = self.momentum * b + ((1 - self.dampening) * r if t > 1 else r)
             d = r + self.momentum * b if self.nesterov else b
         y = manifold.retract(x, -lr * d)

@@ -36,7 +36,7 @@ class RMSprop(Rule[RMSpropState]):
     Args:
         alpha: How much of the averages survives a step.
         eps: Keeps the divisor away from zero.
-        momentum: How much of the velocity survives a step.
+        momentum: How much of the velocity survives a step. At 0, the velocity rests.
         centered: Subtract the squared mean from the mean square.
         weight_decay: The strength of weight decay.
         decoupled_decay: Shrink the parameter instead of adding to the gradient.
@@ -58,6 +58,8 @@ class RMSprop(Rule[RMSpropState]):
     decoupled_decay: bool = False
     eps_inside_root: bool = False
     lr_in_buffer: bool = False
+
+    OPTIONAL_MOMENTS = ("velocity",)
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -93,7 +95,7 @@ class RMSprop(Rule[RMSpropState]):
         d = g / floored(np.sqrt(w + eps) if self.eps_inside_root else np.sqrt(w) + eps)
         if self.lr_in_buffer:
             d, lr = lr * d, 1.0
-        if b is not None:
+        if b is not None and self.momentum:
             d = b = self.momentum * b + d
         x = x - lr * d
         return x, RMSpropState(t, square_avg=s, grad_avg=a, velocity=b)

@@ -21,7 +21,7 @@ from refopt.validation import DecayRate, NonNegative
 
 @dataclass(frozen=True, eq=False)
 class SGDState(State):
-    """`velocity` is b. It exists only with momentum."""
+    """`velocity` is b. It exists once there has been momentum."""
 
     velocity: FirstMoment | None = None
 
@@ -31,7 +31,7 @@ class SGD(Rule[SGDState]):
     """Gradient descent, with optional momentum.
 
     Args:
-        momentum: How much of the velocity survives a step.
+        momentum: How much of the velocity survives a step. At 0, d = g and the velocity rests.
         weight_decay: The strength of weight decay.
         dampening: The share of each gradient that is kept out of the velocity.
         nesterov: Look one step ahead.
@@ -58,10 +58,7 @@ class SGD(Rule[SGDState]):
     damp_lookahead: bool = False
     lr_in_buffer: bool = False
 
-    def __post_init__(self) -> None:
-        super().__post_init__()
-        if self.nesterov and not self.momentum:
-            raise ValueError("SGD: nesterov needs a momentum above 0")
+    OPTIONAL_MOMENTS = ("velocity",)
 
     def init(self, x: Array) -> SGDState:
         """The velocity starts at zero."""
@@ -76,8 +73,8 @@ class SGD(Rule[SGDState]):
         """
         t, b, lr = state.step + 1, state.velocity, self.learning_rate
         x, g = decay(x, g, lr, self.weight_decay, self.decoupled_decay)
-        if b is None:
-            return x - lr * g, SGDState(t)
+        if b is None or not self.momentum:
+            return x - lr * g, SGDState(t, b)
         if self.lr_in_buffer:
             g, lr = lr * g, 1.0
         dampened = (1 - self.dampening) * g if t > 1 or self.damp_first_step else g

@@ -100,7 +100,6 @@ def test_scalars_and_empty_arrays(name, shape):
         (lambda: refopt.Adam(betas=(0.9, 1.0)), ValueError, r"betas\[1\]"),
         (lambda: refopt.Adam(betas=(0.9,)), ValueError, "betas must have 2"),
         (lambda: refopt.Adam(amsgrad="no"), TypeError, "amsgrad"),
-        (lambda: refopt.SGD(nesterov=True), ValueError, "nesterov"),
         (lambda: refopt.Adam.like("pytorch"), ValueError, "Did you mean torch"),
         (lambda: refopt.Lion.like("torch"), ValueError, "dialect of Lion"),
         (lambda: refopt.Muon(state_dtype="int8"), ValueError, "elementwise"),
