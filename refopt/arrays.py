@@ -35,6 +35,16 @@ def as_floats(name: str, value: Any) -> Array:
     return array
 
 
+def as_pairs(z: Array) -> Array:
+    """Complex numbers as (re, im) along a new last axis."""
+    return np.stack([np.real(z), np.imag(z)], axis=-1)
+
+
+def from_pairs(pairs: Array) -> Array:
+    """The inverse of `as_pairs`, for float32 and float64."""
+    return np.ascontiguousarray(pairs).view(np.result_type(pairs, np.complex64))[..., 0]
+
+
 def filled(shape: Sequence[int], value: float) -> Array:
     """An array with one value everywhere. It is read-only and takes no memory."""
     return np.broadcast_to(np.float64(value), tuple(shape))

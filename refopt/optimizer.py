@@ -8,12 +8,12 @@ from typing import Any, Self
 import numpy as np
 
 from refopt import trees
-from refopt.arrays import Array, as_floats
+from refopt.arrays import Array, as_floats, as_pairs, from_pairs
 from refopt.clipping import Clipping, global_norm
 from refopt.groups import Group, matches
 from refopt.manifolds import Manifold
 from refopt.records.items import Recordable
-from refopt.rows import RowGradient, summed
+from refopt.rows import RowGradient, gradient_as_pairs, summed
 from refopt.rule import Rule, check_gradient_shape
 from refopt.rules.riemannian import RiemannianRule
 from refopt.schedules import Schedule
@@ -108,6 +108,7 @@ class Optimizer(Recordable):
                 own = states[path] if path in states else rule.init(x)
                 if rule.shared_step:
                     own = replace(own, step=state.step)
+                g = from_pairs(g) if np.iscomplexobj(x) else g
                 gradient: Any = RowGradient(rows[path], g) if path in rows else g
                 leaves[path], states[path] = rule.step(x, gradient, own)
         state = replace(state, step=state.step + 1, parameters=states)
@@ -156,15 +157,21 @@ class Optimizer(Recordable):
 def _read_gradients(
     gradients: dict[str, Any], parameters: dict[str, Any]
 ) -> tuple[dict[str, Array], dict[str, Array]]:
-    """The gradients' values in float64, and the row numbers of those that are row-sparse."""
+    """The gradients' values in float64, and the row numbers of those that are row-sparse.
+
+    Those of complex parameters come as pairs of reals, and so are clipped as such.
+    """
     trees.check_gradients_have_parameters(gradients, parameters)
     values, rows = {}, {}
     for path, g in gradients.items():
         with naming(path):
+            x = parameters[path]
+            if np.iscomplexobj(x):
+                x, g = as_pairs(x), gradient_as_pairs(g)
             if isinstance(g, RowGradient):
-                g = summed(g, np.shape(parameters[path]))
+                g = summed(g, np.shape(x))
                 rows[path], values[path] = g.indices, g.values
             else:
                 values[path] = as_floats("the gradient", g).astype(np.float64)
-                check_gradient_shape(np.shape(parameters[path]), values[path].shape)
+                check_gradient_shape(np.shape(x), values[path].shape)
     return values, rows

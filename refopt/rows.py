@@ -6,7 +6,7 @@ from typing import Any, Generic, TypeVar
 
 import numpy as np
 
-from refopt.arrays import Array, Shape, as_floats
+from refopt.arrays import Array, Shape, as_floats, as_pairs
 from refopt.state import State
 
 A = TypeVar("A")
@@ -48,6 +48,11 @@ def summed(gradient: RowGradient[Any], table: Shape) -> RowGradient[Array]:
     total = np.zeros_like(values, np.float64, shape=(rows.size, *table[1:]))
     np.add.at(total, position, values.reshape(indices.size, *table[1:]))
     return RowGradient(rows, total)
+
+
+def gradient_as_pairs(g: Any) -> Any:
+    """The gradient of a complex parameter, dense or not, as pairs of reals."""
+    return replace(g, values=as_pairs(g.values)) if isinstance(g, RowGradient) else as_pairs(g)
 
 
 def step_rows(

@@ -9,9 +9,9 @@ from typing import Any, ClassVar, Generic, Literal, Self, TypeVar
 import numpy as np
 
 from refopt import storage
-from refopt.arrays import Array, Shape, as_floats, filled
+from refopt.arrays import Array, Shape, as_floats, as_pairs, filled, from_pairs
 from refopt.configuration import Configuration
-from refopt.rows import RowGradient, step_rows
+from refopt.rows import RowGradient, gradient_as_pairs, step_rows
 from refopt.state import State
 from refopt.validation import NonNegative, choose
 
@@ -24,6 +24,9 @@ class Rule(Configuration, Generic[S]):
 
     A subclass writes both for float64 arrays. This class wraps them, so that arguments are
     checked and widened on the way in, and results are rounded as `refopt.storage` says.
+
+    A complex parameter steps as pairs of reals, as in PyTorch: its gradient is ∂L/∂re + i · ∂L/∂im,
+    and its moments have one more axis, of length 2.
 
     Args:
         learning_rate: lr in the equations.
@@ -99,6 +102,13 @@ class Rule(Configuration, Generic[S]):
     def check_parameter(self, shape: Shape, dtype: str) -> None:
         """Raise if the rule cannot update a parameter of this shape and dtype."""
 
+    def check_complex(self) -> None:
+        """Raise if the rule cannot update a complex parameter."""
+        if not self.elementwise:
+            raise TypeError(
+                f"this {type(self).__name__} is not elementwise, so it takes no complex parameter"
+            )
+
     def check_start(self, x: Array) -> None:
         """Raise if the rule cannot start from these values."""
 
@@ -162,6 +172,9 @@ def _wrapped(checked: Callable[..., Any], method: Callable[..., Any]) -> Callabl
 
 def checked_init(init: Callable[..., S], rule: Rule[S], x: Array) -> S:
     """What happens around every rule's `init`."""
+    if np.iscomplexobj(x):
+        rule.check_complex()
+        x = as_pairs(x)
     x = as_floats("the parameter", x)
     rule.check_parameter(x.shape, x.dtype.name)
     rule.check_start(x)
@@ -173,6 +186,8 @@ def checked_step(
     step: Callable[..., Any], rule: Rule[S], x: Array, g: Any, state: S
 ) -> tuple[Array, S]:
     """What happens around every rule's `step`."""
+    if np.iscomplexobj(x):
+        return _complex_step(rule, x, g, state)
     x = as_floats("the parameter", x)
     rule.check_parameter(x.shape, x.dtype.name)
     rule.check_state(x.shape, state)
@@ -192,3 +207,13 @@ def checked_step(
     else:
         new, state = wide, replace(state, step=state.step + 1)
     return storage.store(new, state, x.dtype, rule.state_dtype, rule.rounding)
+
+
+def _complex_step(rule: Rule[S], z: Array, g: Any, state: S) -> tuple[Array, S]:
+    rule.check_complex()
+    if isinstance(g, RowGradient):
+        rule.check_row_gradient(np.shape(z))
+    else:
+        check_gradient_shape(np.shape(z), np.shape(g))
+    pairs, state = rule.step(as_pairs(z), gradient_as_pairs(g), state)
+    return from_pairs(pairs), state
