@@ -4,7 +4,7 @@ import mlx.core as mx
 
 from mlx_backend.kernels import device
 from mlx_backend.kernels.norms import joint_norm
-from mlx_backend.kernels.workarounds import fusion_barrier
+from mlx_backend.kernels.workarounds import clean_up_when_thread_ends, fusion_barrier
 from refopt.trees import Tree, flatten, with_leaves
 
 
@@ -33,6 +33,7 @@ def clip_grad_norm(grads: Tree, max_norm: float) -> tuple[Tree, mx.array]:
     """
     if max_norm < 0:
         raise ValueError(f"max_norm must not be negative, got {max_norm}")
+    clean_up_when_thread_ends()
     leaves = flatten(grads)
     arrays = [part for g in leaves.values() for part in _real_parts(g)]
     norm = joint_norm(arrays, device.current().launcher_for(arrays))

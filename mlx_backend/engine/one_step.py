@@ -16,7 +16,7 @@ from mlx_backend.engine.step import is_taken
 from mlx_backend.engine.trees import Pairs
 from mlx_backend.kernels import device
 from mlx_backend.kernels.norms import joint_norm, shortened
-from mlx_backend.kernels.workarounds import try_async_eval, try_eval
+from mlx_backend.kernels.workarounds import clean_up_when_thread_ends, try_async_eval, try_eval
 from mlx_backend.state.fields import Fields
 from mlx_backend.state.store import StateStore
 from refopt.trees import naming
@@ -45,6 +45,7 @@ class OneStep:
         place: device.Place | None,
         pairs: Pairs,
     ) -> None:
+        clean_up_when_thread_ends()
         self.state, self.clipping, self.route = store.state, store.settings.clipping, route
         self.place, self.kernels, self._rule = place, "graph", store.settings.rule
         self.totals: dict[str, Any] = rates._asdict()

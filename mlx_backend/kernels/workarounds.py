@@ -4,6 +4,7 @@
 """
 
 import itertools
+import threading
 from collections.abc import Sequence
 from typing import Any
 
@@ -72,3 +73,33 @@ def try_async_eval(arrays: list[mx.array]) -> bool:
             raise
         return False
     return True
+
+
+def refuse_traced(name: str, value: Any) -> None:
+    """Raise if a setting that is read once is being traced. `mx.grad` would silently give 0."""
+    if isinstance(value, mx.array) and not try_async_eval([value]):
+        raise TypeError(f"{name} is read once, so it cannot be differentiated, mapped or compiled")
+
+
+class _ThreadEnd:
+    """Python deletes a thread's locals in that thread, before `join` returns."""
+
+    def __init__(self) -> None:
+        self._thread = threading.get_ident()
+
+    def __del__(self) -> None:
+        if threading.get_ident() == self._thread:  # after a fork or at exit, it is another
+            mx.clear_streams()
+
+
+_own = threading.local()
+
+
+def clean_up_when_thread_ends() -> None:
+    """Have a worker thread end with `mx.clear_streams`, as MLX asks of one that compiles.
+
+    Otherwise MLX frees the thread's compiled graphs after `join` has returned, and that aborts
+    the process if Python is shutting down by then.
+    """
+    if not hasattr(_own, "end"):
+        _own.end = None if threading.current_thread() is threading.main_thread() else _ThreadEnd()
