@@ -98,7 +98,8 @@ def stepped(
         g = g * clip_factor(coef.clip_limit, tensor_norm + coef.clip_eps)
     elif clipping.max_grad_value:
         g = mx.clip(g, -coef.clip_limit, coef.clip_limit)
-    new = state.rounded(_updated(switches.rule, coef, state, x, g), x.dtype)
+    master, update = state.master(x), update_of(type(switches.rule)).update
+    new = state.rounded(update(switches.rule, coef, master, g.astype(master.dtype), state), x.dtype)
     if accepted is None:
         return new, state.new
 
@@ -106,19 +107,6 @@ def stepped(
         return mx.where(along_first_axis(accepted, old.shape), new, old)
 
     return chosen(new, x), {name: chosen(state.new[name], old) for name, old in state.old.items()}
-
-
-def _updated(
-    rule: refopt.Rule[Any], coef: Coefficients, state: Moments, x: mx.array, g: mx.array
-) -> mx.array:
-    """The new master copy. An infinite element, as in a mask, counts as 0 and stays as it is."""
-    master, update = state.master(x), update_of(type(rule)).update
-    g = g.astype(master.dtype)
-    if rule.coupled_axes:
-        return update(rule, coef, master, g, state)
-    wide = widened(x)  # a residual from before an edit can make an infinity's master finite
-    infinite = mx.abs(wide) == mx.inf
-    return mx.where(infinite, wide, update(rule, coef, mx.where(infinite, 0, master), g, state))
 
 
 def along_first_axis(value: mx.array, shape: Shape) -> mx.array:

@@ -21,8 +21,8 @@ class Update:
     that no value can end up in a kernel's source. The values are in `numbers`, as arrays.
 
     Attributes:
-        SWITCHES: The numbers that leave work out if they have only ever been the number 0. In `rule`
-            they are then false. Otherwise they are not, so the arithmetic must be right for 0 too.
+        SWITCHES: The numbers that leave work out if they have only ever been a plain 0. In `rule`
+            they are then false. Otherwise the arithmetic runs, and must be right for 0 too.
         FIXED: The numbers that no step reads, and that therefore cannot follow a schedule.
     """
 
@@ -36,7 +36,11 @@ class Update:
 
     @staticmethod
     def update(rule: Any, coef: Coefficients, x: mx.array, g: mx.array, state: Moments) -> mx.array:
-        """The new parameter. New moments go to `state.put`."""
+        """The new parameter. New moments go to `state.put`.
+
+        An infinite element of x must stay infinite and spoil nothing else. So x itself may only be
+        scaled by a `shrinking` factor and added to, and other terms need `finite_part`.
+        """
         raise NotImplementedError
 
 

@@ -73,9 +73,12 @@ def join(x: mx.array, residual: mx.array) -> mx.array:
 
 
 def _with_gradient_of(source: mx.array, value: mx.array) -> mx.array:
-    """`value`, which was made from the bits of `source`. Bits have no gradient of their own."""
+    """`value`, which was made from the bits of `source`. Bits have no gradient of their own.
+
+    A source that is not finite stays as it is, whatever residual it has met.
+    """
     zero = mx.stop_gradient(source) - source
-    return mx.where(zero == 0, value - zero, value)
+    return mx.where(zero == 0, value - zero, source)
 
 
 def _float16_unit(wide: mx.array) -> mx.array:

@@ -16,7 +16,7 @@ from mlx_backend.kernels.workarounds import fusion_barrier, kernel_input
 from mlx_backend.optimizers.base import RuleOptimizer
 from mlx_backend.optimizers.hyperparameters import Number
 from mlx_backend.optimizers.signatures import Pair, Shared, declared
-from mlx_backend.rules.coefficients import average
+from mlx_backend.rules.coefficients import average, finite_part, shrinking
 from mlx_backend.rules.divisors import floored, floored_root
 from mlx_backend.state.moments import Moments
 from mlx_backend.state.numbers import Numbers
@@ -45,7 +45,7 @@ class AdafactorUpdate(Update):
             "threshold": numbers.clip_threshold,
             "rate": rate,
             "decay": decay,
-            "keep": 1 - (1 if rule.decay_scale == "one" else lr) * decay,
+            "keep": shrinking((1 if rule.decay_scale == "one" else lr) * decay),
             "measured": 1 - lr * decay if rule.rms_after_decay else 1.0,
         }
 
@@ -53,8 +53,8 @@ class AdafactorUpdate(Update):
     def update(
         rule: refopt.Adafactor, coef: Coefficients, x: mx.array, g: mx.array, state: Moments
     ) -> mx.array:
-        def rms(a: mx.array) -> mx.array:
-            return root(_mean(mx.square(a), tuple(range(-len(state.shape), 0))))
+        def root_mean(square: mx.array) -> mx.array:
+            return root(_mean(square, tuple(range(-len(state.shape), 0))))
 
         def averaged(name: str, square: mx.array) -> mx.array:
             return state.put(
@@ -75,13 +75,14 @@ class AdafactorUpdate(Update):
         u = reduce(mul, factors, g)  # g first: for a zero row and column, their product overflows
         alpha = coef.rate
         if rule.scale_parameter:
-            alpha = alpha * mx.maximum(coef.eps2, mx.abs(coef.measured) * rms(x))
-        d = u * fusion_barrier(alpha * clip_factor(coef.threshold, rms(u)))
+            size = mx.abs(coef.measured) * root_mean(finite_part(mx.square(x)))
+            alpha = alpha * mx.maximum(coef.eps2, size)
+        d = u * fusion_barrier(alpha * clip_factor(coef.threshold, root_mean(mx.square(u))))
         if rule.beta_1 is not None:
             d = state.put("exp_avg", coef.beta1 * state["exp_avg"] + coef.beta1_rest * d)
-        return (
-            fusion_barrier(1 - alpha * coef.decay) if rule.decay_scale == "alpha" else coef.keep
-        ) * x - d
+        if rule.decay_scale == "alpha":
+            return fusion_barrier(shrinking(alpha * coef.decay)) * x - d
+        return coef.keep * x - d
 
 
 class Adafactor(RuleOptimizer):

@@ -9,7 +9,13 @@ from mlx_backend.engine.update import Coefficients, Scalars, Update, implements
 from mlx_backend.optimizers.base import RuleOptimizer
 from mlx_backend.optimizers.hyperparameters import Number
 from mlx_backend.optimizers.signatures import Pair, Shared, declared
-from mlx_backend.rules.coefficients import adam_coefficients, decayed_rate, weight_decay, with_l2
+from mlx_backend.rules.coefficients import (
+    adam_coefficients,
+    decayed_rate,
+    descended,
+    weight_decay,
+    with_l2,
+)
 from mlx_backend.rules.divisors import floored_root
 from mlx_backend.state.moments import Moments
 from mlx_backend.state.numbers import Numbers
@@ -36,7 +42,7 @@ class AdamUpdate(Update):
             )
         elif rule.amsgrad:
             v = state.put("max_exp_avg_sq", mx.maximum(state["max_exp_avg_sq"], v))
-        return coef.keep * x - coef.rate * m / (floored_root(v) + coef.eps)
+        return descended(coef, x, m, floored_root(v) + coef.eps)
 
 
 class Adam(RuleOptimizer):

@@ -10,7 +10,7 @@ from mlx_backend.optimizers.base import RuleOptimizer
 from mlx_backend.optimizers.hyperparameters import Number
 from mlx_backend.optimizers.signatures import Pair, Shared, declared
 from mlx_backend.rules.coefficients import average, bias_correction, weight_decay, with_l2
-from mlx_backend.rules.divisors import floored
+from mlx_backend.rules.divisors import LEAST_DIVISOR
 from mlx_backend.state.moments import Moments
 from mlx_backend.state.numbers import Numbers
 
@@ -20,12 +20,13 @@ class AdamaxUpdate(Update):
     @staticmethod
     def coefficients(rule: refopt.Adamax, numbers: Numbers, lr: mx.array, t: mx.array) -> Scalars:
         beta1, beta2 = numbers.betas
+        floor = mx.where(numbers.eps < LEAST_DIVISOR, LEAST_DIVISOR, 0.0)
         return {
             **weight_decay(rule, numbers, lr),
             **average("beta1", beta1),
             "beta2": beta2.kept,
             "eps_inside": 0.0 if rule.eps_outside_max else numbers.eps,
-            "eps_outside": numbers.eps if rule.eps_outside_max else 0.0,
+            "eps_outside": numbers.eps + floor if rule.eps_outside_max else floor,
             "rate": lr / bias_correction(beta1, t) if rule.bias_correction else lr,
         }
 
@@ -38,7 +39,7 @@ class AdamaxUpdate(Update):
         u = state.put(
             "exp_inf", mx.maximum(coef.beta2 * state["exp_inf"], mx.abs(g) + coef.eps_inside)
         )
-        return coef.keep * x - coef.rate * m / floored(u + coef.eps_outside)
+        return coef.keep * x - coef.rate * m / (u + coef.eps_outside)
 
 
 class Adamax(RuleOptimizer):

@@ -15,7 +15,9 @@ def average(name: str, decay: Decay) -> Scalars:
 
 def bias_correction(beta: Decay, t: mx.array) -> mx.array:
     """1 − beta^t. Subtracting the power would lose up to three of float32's seven digits."""
-    return -mx.expm1(t * mx.log1p(-beta.rest))
+    is_zero = beta.rest == 1  # there the logarithm has no derivative
+    correction = -mx.expm1(t * mx.log1p(-mx.where(is_zero, 0, beta.rest)))
+    return mx.where(is_zero, mx.where(t == 1, beta.rest, 1), correction)
 
 
 def decayed_rate(lr: mx.array, numbers: Numbers, t: mx.array) -> mx.array:
@@ -23,7 +25,9 @@ def decayed_rate(lr: mx.array, numbers: Numbers, t: mx.array) -> mx.array:
     return lr / (1 + (t - 1) * numbers.lr_decay)
 
 
-def velocity(momentum: mx.array, gain: mx.array | float, lookahead: mx.array | float | None) -> Scalars:
+def velocity(
+    momentum: mx.array, gain: mx.array | float, lookahead: mx.array | float | None
+) -> Scalars:
     """The weights for `accelerated`. While the momentum is 0, they make the velocity rest.
 
     `gain` is the gradient's weight in the velocity, and `lookahead` that in Nesterov's direction.
@@ -40,7 +44,7 @@ def velocity(momentum: mx.array, gain: mx.array | float, lookahead: mx.array | f
 def accelerated(coef: Coefficients, b: mx.array, g: mx.array) -> tuple[mx.array, mx.array]:
     """The new velocity, and the direction of the step."""
     b = coef.momentum * b + coef.gain * g
-    return b, coef.of_gradient * g + coef.of_velocity * b
+    return b, coef.of_velocity * b + coef.of_gradient * g
 
 
 def places_of_rate(rule: Any, numbers: Numbers, lr: mx.array) -> tuple[mx.array | float, mx.array]:
@@ -53,8 +57,21 @@ def places_of_rate(rule: Any, numbers: Numbers, lr: mx.array) -> tuple[mx.array 
 def weight_decay(rule: Any, numbers: Numbers, lr: mx.array) -> Scalars:
     """Decoupled decay is x ← keep · x, and coupled decay is g ← g + l2 · x."""
     if getattr(rule, "decoupled_decay", True):
-        return {"keep": 1 - lr * numbers.weight_decay}
+        return {"keep": shrinking(lr * numbers.weight_decay)}
     return {"keep": 1.0} | coupled_decay(numbers)
+
+
+def shrinking(share: mx.array) -> mx.array:
+    """1 − share, but never quite 0, which would turn an infinite parameter into NaN."""
+    return (1 - share) + 2.0**-125
+
+
+def finite_part(term: mx.array) -> mx.array:
+    """A term made from the parameter, with 0 for infinite elements, as an attention mask has.
+
+    Selecting from the parameter itself would compile to slower code on a CPU.
+    """
+    return mx.where(mx.abs(term) < mx.inf, term, 0)
 
 
 def coupled_decay(numbers: Numbers) -> Scalars:
@@ -64,7 +81,16 @@ def coupled_decay(numbers: Numbers) -> Scalars:
 
 def with_l2(coef: Coefficients, x: mx.array, g: mx.array) -> mx.array:
     """The gradient after coupled decay."""
-    return g + coef.l2 * x if hasattr(coef, "l2") else g
+    return g + finite_part(coef.l2 * x) if hasattr(coef, "l2") else g
+
+
+def descended(coef: Coefficients, x: mx.array, d: mx.array, divisor: mx.array) -> mx.array:
+    """keep · x − rate · d / divisor"""
+    if hasattr(coef, "l2"):
+        # `mx.compile` fuses to a limited depth, which the path through the divisor to the L2 term
+        # exceeds. What counts is the last path that it follows, and here that is the one through d.
+        return x + coef.rate / divisor * -d
+    return coef.keep * x - coef.rate * d / divisor
 
 
 def adam_coefficients(

@@ -8,10 +8,14 @@ import math
 
 import mlx.core as mx
 
+# Twice the smallest normal float32: a GPU would flush that one to 0 once it is rounded down.
+LEAST_SQUARE = 2.0**-125
+LEAST_DIVISOR = math.sqrt(LEAST_SQUARE)
+
 
 def floored_square(square: mx.array) -> mx.array:
-    """The square, or about the smallest normal number if it is less."""
-    return mx.maximum(square, mx.array(_least_square(square.dtype), square.dtype))
+    """The square plus about the smallest normal number, which is quicker than a maximum."""
+    return square + mx.array(_least_square(square.dtype), square.dtype)
 
 
 def floored_root(square: mx.array) -> mx.array:
@@ -25,5 +29,4 @@ def floored(divisor: mx.array) -> mx.array:
 
 
 def _least_square(dtype: mx.Dtype) -> float:
-    # Twice the smallest normal number: a GPU would flush that one to 0 once it is rounded down.
-    return 2.0**-1021 if dtype == mx.float64 else 2.0**-125
+    return 2.0**-1021 if dtype == mx.float64 else LEAST_SQUARE

@@ -44,11 +44,8 @@ class RiemannianSGDUpdate(Update):
         manifold = counterpart(rule.manifold)
         r, _ = tangent_gradient(rule, coef, x, g)
         b, d = accelerated(coef, state["velocity"], r)
-        y, carried = manifold.move(x, d, coef.rate)
-        transported = manifold.transport(x, y, b)
-        if not rule.nesterov:  # then b is d, unless it rests, and `move` carries it more exactly
-            transported = mx.where(coef.of_velocity == 0, transported, carried)
-        y, b = stabilized(rule, state, y, transported)
+        y, _ = manifold.move(x, d, coef.rate)
+        y, b = stabilized(rule, state, y, manifold.transport(x, y, b))
         state.put("velocity", b)
         return y
 

@@ -9,7 +9,15 @@ from mlx_backend.engine.update import Coefficients, Scalars, Update, implements
 from mlx_backend.optimizers.base import RuleOptimizer
 from mlx_backend.optimizers.hyperparameters import Number
 from mlx_backend.optimizers.signatures import Shared, declared
-from mlx_backend.rules.coefficients import accelerated, average, places_of_rate, velocity, weight_decay, with_l2
+from mlx_backend.rules.coefficients import (
+    accelerated,
+    average,
+    descended,
+    places_of_rate,
+    velocity,
+    weight_decay,
+    with_l2,
+)
 from mlx_backend.rules.divisors import floored_root
 from mlx_backend.state.moments import Moments
 from mlx_backend.state.numbers import Numbers
@@ -41,7 +49,7 @@ class RMSpropUpdate(Update):
             w = mx.maximum(w - a * a, 0)
         divisor = floored_root(w + coef.eps) if rule.eps_inside_root else floored_root(w) + coef.eps
         if not rule.momentum:
-            return coef.keep * x - coef.rate * g / divisor
+            return descended(coef, x, g, divisor)
         b, d = accelerated(coef, state["velocity"], g / divisor)
         state.put("velocity", b)
         return coef.keep * x - coef.rate * d

@@ -9,7 +9,13 @@ from mlx_backend.engine.update import Coefficients, Scalars, Update, implements
 from mlx_backend.optimizers.base import RuleOptimizer
 from mlx_backend.optimizers.hyperparameters import Number
 from mlx_backend.optimizers.signatures import Shared, declared
-from mlx_backend.rules.coefficients import accelerated, places_of_rate, velocity, weight_decay, with_l2
+from mlx_backend.rules.coefficients import (
+    accelerated,
+    places_of_rate,
+    velocity,
+    weight_decay,
+    with_l2,
+)
 from mlx_backend.state.moments import Moments
 from mlx_backend.state.numbers import Numbers
 

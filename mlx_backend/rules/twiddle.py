@@ -25,8 +25,7 @@ class TwiddleUpdate(Update):
     @staticmethod
     def coefficients(rule: refopt.Twiddle, numbers: Numbers, lr: mx.array, t: mx.array) -> Scalars:
         adam = adam_coefficients(numbers, lr, t, corrected=rule.method == "adam")
-        limit = mx.where(numbers.grad_clip > 0, numbers.grad_clip, mx.inf)
-        return adam | {"limit": limit, "damping": numbers.damping}
+        return adam | {"limit": numbers.grad_clip, "damping": numbers.damping}
 
     @staticmethod
     def update(
@@ -43,7 +42,7 @@ class TwiddleUpdate(Update):
         def clipped(z: mx.array, axes: int) -> mx.array:
             if not rule.grad_clip:
                 return z
-            return z * clip_factor(coef.limit, norm(z, axes))
+            return z * mx.where(coef.limit > 0, clip_factor(coef.limit, norm(z, axes)), 1)
 
         if rule.method == "sgd" and not rule.on_angles:
             y = x - coef.rate * clipped(g, len(state.shape))
