@@ -116,15 +116,15 @@ class Lorentz(Manifold):
     def _move(self, x: mx.array, scale: mx.array, *split: mx.array) -> tuple[mx.array, mx.array]:
         """All of it happens in the plane of x and v, so it is worked out on numbers per point."""
         k, x0, (radius, along, across, rest) = self._k, self._time_of(x), split
-        a, b = self._geodesic(mx.abs(scale) * mx.sqrt(across + k * mx.square(along / x0)))
+        a, b = self._geodesic(mx.abs(scale) * root(across + k * mx.square(along / x0)))
         b = b * scale
         ahead, aside = a * radius + b * along, b * (b * across)  # b² overflows if v and eps are 0
-        reach = mx.sqrt(ahead * ahead + aside)
+        reach = root(ahead * ahead + aside)
         shrink = self._shrink(reach)
         b, ahead, reach, aside = b * shrink, ahead * shrink, reach * shrink, aside * shrink * shrink
         y0 = mx.sqrt(k + reach * reach)
         # reach − ahead, and the sinh of the change of radius, both without cancellation.
-        lag = mx.where(ahead > 0, aside / (reach + mx.abs(ahead)), reach - ahead)
+        lag = mx.where(ahead > 0, ratio(aside, reach + mx.abs(ahead), 0), reach - ahead)
         sinh = ratio((reach - radius) * (reach + radius), reach * x0 + radius * y0, 0)
         product = b * across + along * (k * sinh / x0 - lag)
         share = product / (k + k * mx.sqrt(1 + sinh * sinh) + radius * lag)
@@ -134,7 +134,7 @@ class Lorentz(Manifold):
         of_x = ratio(along + share * (radius + ahead), radius, 0)
         w = per_point(of_x) * x + per_point(1 + share * b) * rest
         # What noise is left must not take the point off the manifold, so it is measured once more.
-        length = mx.sqrt(_spatial_dot(t, t))
+        length = root(_spatial_dot(t, t))
         shrink = self._shrink(length)
         y = _with_first(mx.sqrt(k + mx.square(shrink * length)), per_point(shrink) * t)
         return y, _with_first(v0, w)
@@ -191,5 +191,5 @@ def _spatial_dot(a: mx.array, b: mx.array) -> mx.array:
 def _split(x: mx.array, u: mx.array) -> tuple[mx.array, mx.array, mx.array, mx.array]:
     """In space: ‖x‖, the length of u along x, the rest's squared length, and that rest."""
     square, product = _spatial_dot(x, x), _spatial_dot(x, u)
-    rest, radius = u - per_point(ratio(product, square, 0)) * x, mx.sqrt(square)
+    rest, radius = u - per_point(ratio(product, square, 0)) * x, root(square)
     return radius, ratio(product, radius, 0), _spatial_dot(rest, rest), rest

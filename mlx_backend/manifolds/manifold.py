@@ -6,6 +6,7 @@ import mlx.core as mx
 
 import refopt
 from mlx_backend.kernels.sums import total
+from mlx_backend.kernels.workarounds import refuse_traced
 from mlx_backend.manifolds.vectors import per_point
 from refopt.arrays import Shape
 
@@ -23,11 +24,18 @@ class Manifold:
     spec: Any
 
     def __init__(self, *args: Any, **settings: Any) -> None:
+        self._check_constant(*args, *settings.values())
         self.spec = self.SPEC(*args, **settings)
+
+    @classmethod
+    def _check_constant(cls, *settings: Any) -> None:
+        for value in settings:
+            refuse_traced(f"a setting of {cls.__name__}", value)
 
     @classmethod
     def like(cls, dialect: str, /, *args: Any, **settings: Any) -> Self:
         """The manifold with a library's retraction and margin."""
+        cls._check_constant(*args, *settings.values())
         return cls(**cls.SPEC.like(dialect, *args, **settings).settings())
 
     def __repr__(self) -> str:

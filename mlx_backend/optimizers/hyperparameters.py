@@ -13,7 +13,7 @@ import numpy as np
 import refopt
 from mlx_backend.engine.one_step import Rates
 from mlx_backend.engine.update import update_of
-from mlx_backend.kernels.workarounds import try_async_eval, try_eval
+from mlx_backend.kernels.workarounds import refuse_traced, try_async_eval, try_eval
 from mlx_backend.manifolds import spec_of
 from mlx_backend.optimizers.settings import (
     CLIPPING,
@@ -233,6 +233,7 @@ def _plain(kind: Any, key: Key, value: Any, step: mx.array, sources: Sources) ->
     """The value with Python numbers in place of arrays and schedules, which go to `sources`."""
     update, own = update_of(kind), places(kind).get(key.name, ())
     if not own or key.name in update.FIXED:
+        refuse_traced(key.name, value)
         return spec_of(value)
     is_pair = isinstance(value, list | tuple) or (isinstance(value, mx.array) and value.ndim == 1)
     if len(own) > 1 and not (is_pair and len(value) == len(own)):
