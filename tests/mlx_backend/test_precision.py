@@ -186,7 +186,8 @@ def test_the_norm_is_right_at_any_scale(sizes, scale):
     gradients = [
         np.float32(scale) * np.random.default_rng(n).standard_normal(n, "f") for n in sizes
     ]
-    optimizer, arrays = optim.SGD(1.0, max_grad_norm=scale / 1e3), [mx.array(g) for g in gradients]
+    optimizer = optim.SGD(1.0, max_grad_norm=scale / 1e3, skip_nonfinite=False)
+    arrays = [mx.array(g) for g in gradients]
     new, norm = (
         optimizer.apply_gradients(arrays, [mx.zeros(n) for n in sizes]),
         np.linalg.norm(np.concatenate(gradients).astype(float)),
