@@ -8,7 +8,7 @@ from typing import Any, Literal, Self
 import numpy as np
 
 from refopt import trees
-from refopt.arrays import Array
+from refopt.arrays import Array, as_pairs
 from refopt.optimizer import Optimizer, OptimizerState
 from refopt.records.extras import wrapped
 from refopt.records.items import Recordable
@@ -90,9 +90,9 @@ class Checkpoint(Recordable):
         """The checkpoint of a run of the reference."""
         leaves: dict[str, Any] = trees.flatten(parameters)
         groups = {path: optimizer.group_of(path, x) for path, x in leaves.items()}
-        slots = {
-            p: Slot(leaves[p].shape, leaves[p].dtype.name, groups[p]) for p in state.parameters
-        }
+        reals = {p: leaves[p] for p in state.parameters}
+        reals |= {p: as_pairs(x) for p, x in reals.items() if x.dtype.kind == "c"}
+        slots = {p: Slot(x.shape, x.dtype.name, groups[p]) for p, x in reals.items()}
         return cls(optimizer.without_code(groups), state, slots, leaves, bool(optimizer.schedule))
 
 

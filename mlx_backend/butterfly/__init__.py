@@ -8,6 +8,7 @@ import math
 import mlx.core as mx
 
 from mlx_backend.butterfly.stages import backward, bit_reversal, forward, stages_of
+from mlx_backend.kernels.sums import total
 from mlx_backend.kernels.workarounds import kernel_input
 from mlx_backend.rules.twiddle import Twiddle
 from refopt.butterfly import hessian_vector_product, rate_for_size, stage_count
@@ -49,7 +50,7 @@ def loss(
     spectrum = _network(encoder, x)
     round_trip = _squared(_network(decoder, mx.conj(spectrum)) - len(x) * mx.conj(x))
     spectral = _squared(spectrum - _columns(mx.fft.fft(signal)))
-    return (round_trip + spectrum_weight * spectral).sum() / (2 * signal.size)
+    return total((round_trip + spectrum_weight * spectral).flatten()).squeeze() / (2 * signal.size)
 
 
 @mx.compile

@@ -2,6 +2,7 @@
 
 import mlx.core as mx
 
+from mlx_backend.kernels.sums import total
 from mlx_backend.kernels.workarounds import slices
 from refopt.butterfly import stage_count
 
@@ -41,7 +42,7 @@ def backward(
     for w, z in zip(stages[::-1], values[-2::-1], strict=True):
         upper, lower = _ends(g, w)
         difference = upper - lower
-        sums.append((difference * mx.conj(_ends(z, w)[1])).flatten(0, 2).sum(-1, keepdims=True))
+        sums.append(total((difference * mx.conj(_ends(z, w)[1])).flatten(0, 2)))
         g = _joined(upper + lower, mx.conj(w) * difference)
     of_twiddles = mx.concatenate(sums[::-1])
     pairs = mx.concatenate([mx.real(of_twiddles), mx.imag(of_twiddles)], axis=-1)

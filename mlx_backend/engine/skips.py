@@ -4,7 +4,7 @@ from collections import deque
 
 import mlx.core as mx
 
-from mlx_backend.state.editing import has_value
+from mlx_backend.kernels.workarounds import has_value
 
 MOST_IN_A_ROW = 100
 HALF = MOST_IN_A_ROW // 2

@@ -61,6 +61,16 @@ def try_eval(arrays: Any) -> bool:
     return True
 
 
+def has_value(arrays: Any) -> bool:
+    """`try_eval`, also for arrays that a compiled function has left behind uncaptured."""
+    try:
+        return try_eval(arrays)
+    except RuntimeError as error:
+        if "without a primitive" not in str(error):
+            raise
+        return False
+
+
 def try_async_eval(arrays: list[mx.array]) -> bool:
     """Start to evaluate the arrays and say so, unless a transformation is following them.
 

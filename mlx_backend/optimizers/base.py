@@ -16,10 +16,9 @@ from mlx_backend.optimizers.attributes import refuse_idle_attribute
 from mlx_backend.optimizers.groups import GroupSettings
 from mlx_backend.optimizers.hyperparameters import Hyperparameters, Number
 from mlx_backend.optimizers.saving import SavesRun
-from mlx_backend.optimizers.settings import CLIPPING
+from mlx_backend.optimizers.settings import CLIPPING, with_plain_zeros
 from mlx_backend.optimizers.state_source import StateSource
 from mlx_backend.optimizers.whole_update import update_wholly
-from mlx_backend.state import editing
 from mlx_backend.state.for_mlx import state_for_mlx
 from mlx_backend.state.sharding import Sharding
 from mlx_backend.state.undo import Undo, UndoneOnError
@@ -132,12 +131,12 @@ class RuleOptimizer(SavesRun, mlx.optimizers.Optimizer):
     @property
     def settings(self) -> refopt.Optimizer:
         """The rule, groups and clipping, as the reference's optimizer."""
-        return self._store.settings
+        return with_plain_zeros(self._store.settings)
 
     @property
     def groups(self) -> tuple[GroupSettings, ...]:
         """The groups, whose settings can be read and set as attributes."""
-        numbers = range(len(self.settings.groups))
+        numbers = range(len(self._store.settings.groups))
         return tuple(GroupSettings(self._hyperparameters, number, self._set) for number in numbers)
 
     def transaction(self) -> UndoneOnError:
@@ -185,7 +184,7 @@ class RuleOptimizer(SavesRun, mlx.optimizers.Optimizer):
     @property
     def grad_norm(self) -> mx.array:
         """The norm of the latest gradients before clipping."""
-        if not self.settings.clipping.measures:
+        if not self._store.settings.clipping.measures:
             raise ValueError("grad_norm is measured only with clipping or skip_nonfinite=True")
         return self._store.state["grad_norm"]
 
@@ -219,7 +218,6 @@ class RuleOptimizer(SavesRun, mlx.optimizers.Optimizer):
         if name == "dialect":
             raise AttributeError("a dialect is chosen when the optimizer is made: use `like`")
         with self._on_device():
-            editing.settle(self._store)
             self._hyperparameters.set(group, name, value)
         self._source.chosen.add(name)
 

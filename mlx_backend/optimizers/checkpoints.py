@@ -9,10 +9,12 @@ import mlx.core as mx
 import numpy as np
 
 import refopt
+from mlx_backend.engine.step import LIMITS
 from mlx_backend.engine.stepper import Stepper
 from mlx_backend.kernels import device
 from mlx_backend.kernels.dtypes import from_numpy
 from mlx_backend.optimizers.hyperparameters import Hyperparameters
+from mlx_backend.optimizers.settings import keeping_velocity
 from mlx_backend.state.convert import fields_of
 from mlx_backend.state.numbers import vectors_of
 from mlx_backend.state.packing import ParameterInfo
@@ -22,8 +24,6 @@ from refopt import Checkpoint, RecordError
 from refopt.arrays import Array
 from refopt.checkpoint import Slot, rule_finder
 from refopt.records.extras import MlxArray, mapped
-
-LIMITS = ("max_grad_norm", "max_tensor_norm", "max_grad_value")
 
 
 class Part(NamedTuple):
@@ -61,11 +61,14 @@ def restoring(
                 compare_shapes(path, saved.slots[path].shape, shape, "optimizer")
     settings = own if keep else settings_after(saved.optimizer, own)
     states = _states(saved, sharding, leaves or {}, own if keep else None)
+    with_velocity = {state.info.group for state in states if "velocity" in state.fields}
+    settings = hyperparameters.ready_for_schedules(keeping_velocity(settings, with_velocity))
     copy.copy(sharding).share_anew(settings, [state.info for state in states])  # it may refuse
     totals: dict[str, Any] = {k: mx.array(getattr(saved.state, k), mx.uint64) for k in COUNTERS}
     totals["learning_rate"] = mx.array(settings.rule.learning_rate)
     totals["grad_norm"] = from_numpy(np.asarray(saved.state.grad_norm or 0, np.float32))
     schedules, entries = hyperparameters.schedules_within(settings), revived(saved.own_state)
+    complex_paths = {path for path, x in (leaves or {}).items() if x.dtype == mx.complex64}
 
     def commit() -> None:
         if not keep:
@@ -77,10 +80,8 @@ def restoring(
             mx.synchronize()  # a step that is under way still holds the old arrays
             store.rebuild(settings, sharding.scatter_states(settings, states))
         store.state.update(totals)
-        store.state.setdefault("own", {}).clear()
-        store.state["own"].update(entries)
-        if not entries:
-            del store.state["own"]
+        store.keep_own(entries)
+        store.complex_paths |= complex_paths
         store.force_retrace()
         mx.eval(store.state)
 

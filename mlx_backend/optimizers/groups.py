@@ -7,7 +7,7 @@ from typing import Any
 import refopt
 from mlx_backend.manifolds import spec_of
 from mlx_backend.optimizers.hyperparameters import Hyperparameters, Number
-from mlx_backend.optimizers.settings import Key, kind_in
+from mlx_backend.optimizers.settings import Key, kind_in, with_plain_zeros
 from refopt.groups import Predicate
 
 Setter = Callable[[int, str, Any], None]
@@ -88,4 +88,4 @@ class GroupSettings:
         )
 
     def __repr__(self) -> str:
-        return repr(self._group)
+        return repr(with_plain_zeros(self._hyperparameters.store.settings).groups[self._number])

@@ -23,6 +23,7 @@ from mlx_backend.optimizers.settings import (
     entries_of,
     followers,
     is_switch,
+    keeping_velocity,
     kind_in,
     numbers_in,
     replaced,
@@ -32,8 +33,10 @@ from mlx_backend.optimizers.settings import (
     with_number,
     with_plain_zeros,
 )
+from mlx_backend.state.entries import Entries, groups_with_velocity
 from mlx_backend.state.numbers import entry, places, values_in, vector_number, written
 from mlx_backend.state.store import StateStore
+from mlx_backend.state.switching import switch
 from refopt.rule import rule_named
 from refopt.validation import NonNegative, conform
 
@@ -149,7 +152,7 @@ class Hyperparameters:
     def _change(self, group: int | None, name: str, settings: refopt.Optimizer) -> None:
         store, old = self.store, self.store.settings
         if settings != old and switches_in(settings) != switches_in(old):
-            store.rebuild(settings, store.unpacked())
+            switch(store, settings)
         if name in self._written_by_traces and not sets_itself(old, group, name):
             store.force_retrace()  # a trace would go on giving the group the optimizer's value
         store.settings = settings
@@ -211,6 +214,14 @@ class Hyperparameters:
             for key, schedule in self.schedules.items()
             if key in numbers and kind_in(settings, key.group) is kind_in(old, key.group)
         }
+
+    def make_room_for_velocities(self, edits: dict[str, Entries]) -> None:
+        """Let these states keep their velocities, even where the momentum has only been 0."""
+        old = self.store.settings
+        if edits and (everywhere := keeping_velocity(old, [None, *range(len(old.groups))])) != old:
+            groups = groups_with_velocity(everywhere, edits, self.store.parameters)
+            if (settings := keeping_velocity(old, groups)) != old:
+                switch(self.store, settings)
 
     def ready_for_schedules(self, settings: refopt.Optimizer) -> refopt.Optimizer:
         """Other settings, in which no number that follows a schedule is switched off by a 0."""

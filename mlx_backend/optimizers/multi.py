@@ -12,6 +12,7 @@ import numpy as np
 import refopt
 from mlx_backend.engine.ties import shared_paths
 from mlx_backend.engine.trees import shaped_like
+from mlx_backend.kernels.workarounds import has_value
 from mlx_backend.optimizers.attributes import refuse_idle_attribute
 from mlx_backend.optimizers.base import RuleOptimizer, trainable
 from mlx_backend.optimizers.hyperparameters import Number
@@ -19,7 +20,6 @@ from mlx_backend.optimizers.multi_source import MultiSource
 from mlx_backend.optimizers.saving import SavesRuns
 from mlx_backend.optimizers.settings import RATE
 from mlx_backend.optimizers.whole_update import undoing_all, update_wholly
-from mlx_backend.state.editing import has_value
 from mlx_backend.state.undo import Undo, UndoneOnError
 from refopt import trees
 from refopt.groups import Predicate

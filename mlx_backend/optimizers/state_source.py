@@ -17,13 +17,14 @@ from mlx.utils import tree_map
 
 from mlx_backend.engine.stepper import Stepper
 from mlx_backend.kernels import device
+from mlx_backend.kernels.workarounds import has_value
 from mlx_backend.optimizers.hyperparameters import Hyperparameters
 from mlx_backend.optimizers.state_view import PACKED, Source, StateArray
 from mlx_backend.state import editing, tree_edits
-from mlx_backend.state.editing import has_value
 from mlx_backend.state.entries import EXTRAS, MOMENT_NAMES, Entries
 from mlx_backend.state.packed_form import adopt_packed
 from mlx_backend.state.store import COUNTERS, TOTALS
+from mlx_backend.state.switching import SWITCHED_OFF
 from mlx_backend.state.tree_edits import BRANCHES, Change, as_array, may_be_state
 from mlx_backend.state.undo import UndoneOnError
 from refopt import RecordError
@@ -158,7 +159,8 @@ class StateSource(Source):
         gone = [key for key in removed if key not in TOTALS and key not in self._own]
         self._write_branch("", rest, gone, totals.get("step"))
         state.update(totals)
-        self._keep_own({k: v for k, v in self._own.items() if k not in (*removed, *rest)} | own)
+        kept = {k: v for k, v in self._own.items() if k not in removed and k not in rest}
+        self._store.keep_own(kept | own)
         self._tokens[""] = {k: t for k, t in self._tokens.get("", {}).items() if k not in totals}
         self._unlisted = (self._unlisted | set(removed)) - given.keys()
         if rest and "step" in given and as_array("step", given["step"]).dtype == mx.uint64:
@@ -168,15 +170,8 @@ class StateSource(Source):
         if key in TOTALS or self._is_branch("", key):
             return False
         if isinstance(value, BRANCHES):
-            return not may_be_state(value)
+            return key == SWITCHED_OFF or not may_be_state(value)
         return not (hasattr(value, "shape") and key in MOMENT_NAMES | EXTRAS)
-
-    def _keep_own(self, own: dict[Any, Any]) -> None:
-        if list(own) != list(self._own):
-            self._store.force_retrace()  # a compiled step knows its arrays only by their order
-        self._store.state.pop("own", None)
-        if own:
-            self._store.state["own"] = own
 
     def _write_branch(
         self, path: str, given: dict[Any, Any], removed: list[Any], step: mx.array | None
@@ -188,6 +183,7 @@ class StateSource(Source):
             elif value is not None or not self.is_list(path):
                 change.arrays[key] = value
         edits = tree_edits.edits_in(self._store, change)
+        self._hyperparameters.make_room_for_velocities(edits)
         tree_edits.apply(self._store, self._stepper.sharding, change, edits, step)
         for edited in edits.keys() - {path}:
             self._tokens.pop(edited, None)

@@ -9,7 +9,7 @@ from mlx_backend.engine.update import Coefficients, Scalars, Update, implements
 from mlx_backend.optimizers.base import RuleOptimizer
 from mlx_backend.optimizers.hyperparameters import Number
 from mlx_backend.optimizers.signatures import Shared, declared
-from mlx_backend.rules.coefficients import decayed_rate, descended, weight_decay, with_l2
+from mlx_backend.rules.coefficients import decayed_rate, weight_decay, with_l2
 from mlx_backend.rules.divisors import floored_root
 from mlx_backend.state.moments import Moments
 from mlx_backend.state.numbers import Numbers
@@ -31,7 +31,7 @@ class AdagradUpdate(Update):
         g = with_l2(coef, x, g)
         s = state.put("sum", state["sum"] + g * g)
         divisor = floored_root(s + coef.eps) if rule.eps_inside_root else floored_root(s) + coef.eps
-        return descended(coef, x, g, divisor)
+        return coef.keep * x - coef.rate * g / divisor
 
 
 class Adagrad(RuleOptimizer):

@@ -12,7 +12,6 @@ from mlx_backend.optimizers.signatures import Pair, Shared, declared
 from mlx_backend.rules.coefficients import (
     adam_coefficients,
     decayed_rate,
-    descended,
     weight_decay,
     with_l2,
 )
@@ -42,7 +41,7 @@ class AdamUpdate(Update):
             )
         elif rule.amsgrad:
             v = state.put("max_exp_avg_sq", mx.maximum(state["max_exp_avg_sq"], v))
-        return descended(coef, x, m, floored_root(v) + coef.eps)
+        return coef.keep * x - coef.rate * m / (floored_root(v) + coef.eps)
 
 
 class Adam(RuleOptimizer):

@@ -67,10 +67,7 @@ def shrinking(share: mx.array) -> mx.array:
 
 
 def finite_part(term: mx.array) -> mx.array:
-    """A term made from the parameter, with 0 for infinite elements, as an attention mask has.
-
-    Selecting from the parameter itself would compile to slower code on a CPU.
-    """
+    """A term made from the parameter, with 0 for infinite elements, as an attention mask has."""
     return mx.where(mx.abs(term) < mx.inf, term, 0)
 
 
@@ -82,15 +79,6 @@ def coupled_decay(numbers: Numbers) -> Scalars:
 def with_l2(coef: Coefficients, x: mx.array, g: mx.array) -> mx.array:
     """The gradient after coupled decay."""
     return g + finite_part(coef.l2 * x) if hasattr(coef, "l2") else g
-
-
-def descended(coef: Coefficients, x: mx.array, d: mx.array, divisor: mx.array) -> mx.array:
-    """keep · x − rate · d / divisor"""
-    if hasattr(coef, "l2"):
-        # `mx.compile` fuses to a limited depth, which the path through the divisor to the L2 term
-        # exceeds. What counts is the last path that it follows, and here that is the one through d.
-        return x + coef.rate / divisor * -d
-    return coef.keep * x - coef.rate * d / divisor
 
 
 def adam_coefficients(

@@ -12,7 +12,6 @@ from mlx_backend.optimizers.signatures import Shared, declared
 from mlx_backend.rules.coefficients import (
     accelerated,
     average,
-    descended,
     places_of_rate,
     velocity,
     weight_decay,
@@ -49,7 +48,7 @@ class RMSpropUpdate(Update):
             w = mx.maximum(w - a * a, 0)
         divisor = floored_root(w + coef.eps) if rule.eps_inside_root else floored_root(w) + coef.eps
         if not rule.momentum:
-            return descended(coef, x, g, divisor)
+            return coef.keep * x - coef.rate * g / divisor
         b, d = accelerated(coef, state["velocity"], g / divisor)
         state.put("velocity", b)
         return coef.keep * x - coef.rate * d

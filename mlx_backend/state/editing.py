@@ -11,7 +11,7 @@ from typing import Any
 import mlx.core as mx
 import numpy as np
 
-from mlx_backend.kernels.workarounds import try_eval
+from mlx_backend.kernels.workarounds import has_value
 from mlx_backend.state.entries import (
     COHORT,
     MISSED_STEPS,
@@ -23,16 +23,6 @@ from mlx_backend.state.entries import (
 from mlx_backend.state.fields import Fields, stored_fields
 from mlx_backend.state.packing import Pack
 from mlx_backend.state.store import ParameterState, StateStore
-
-
-def has_value(arrays: Any) -> bool:
-    """Evaluate the arrays and say so, unless they are being traced or are left from a trace."""
-    try:
-        return try_eval(arrays)
-    except RuntimeError as error:
-        if "without a primitive" not in str(error):
-            raise
-        return False
 
 
 def has_state(store: StateStore, path: str) -> bool:

@@ -4,6 +4,7 @@ Beside the moments there are extras, which `mlx.optimizers` carries along and ig
 only where it says something that the moments do not.
 """
 
+import contextlib
 import functools
 import math
 from collections.abc import Iterator
@@ -100,6 +101,20 @@ def read_entries(
     raise refopt.RecordError(
         f"parameter {path!r} has the state {found}, but this {type(rule).__name__} needs {needed}"
     )
+
+
+def groups_with_velocity(
+    settings: refopt.Optimizer, edits: dict[str, Entries], known: dict[str, ParameterInfo]
+) -> set[int | None]:
+    """The groups in which these states, read under these settings, have a nonzero velocity."""
+    groups = set()
+    for path in filter(edits.get, edits):
+        with contextlib.suppress(refopt.RecordError):
+            info, fields = read_entries(settings, path, edits[path], known.get(path))
+            velocity = fields.get("velocity")
+            if velocity is not None and try_eval(velocity) and velocity.any():
+                groups.add(info.group)
+    return groups
 
 
 def _real(array: mx.array) -> mx.array:

@@ -9,7 +9,7 @@ import numpy as np
 from mlx.utils import tree_map
 
 import refopt
-from mlx_backend.state.editing import has_value
+from mlx_backend.kernels.workarounds import has_value
 from mlx_backend.state.packing import Pack, ParameterInfo
 from mlx_backend.state.store import TOTALS, ParameterState, StateStore, group_of
 from mlx_backend.state.tree_edits import as_array

@@ -160,6 +160,13 @@ class StateStore:
             self.force_retrace()  # there, a graph that was traced so far reads one count for all
         self.counts_agree = False
 
+    def keep_own(self, own: dict[Any, Any]) -> None:
+        """Replace the user's own entries."""
+        if list(own) != list(self.state.pop("own", {})):
+            self.force_retrace()  # a compiled step knows its arrays only by their order
+        if own:
+            self.state["own"] = dict(own)
+
     def let_lag(self) -> None:
         """Take note that some parameter may sit out a step."""
         if not self.may_lag:

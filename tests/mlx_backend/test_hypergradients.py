@@ -14,7 +14,7 @@ from tests.mlx_backend.helpers import on
 
 # Values at which the steps are smooth enough for a difference to be a derivative.
 SMOOTH = {"learning_rate": 0.125, "eps": 0.0625, "momentum": 0.5, "betas": (0.0, 0.75)}
-SMOOTH |= {"alpha": 0.75, "rho": 0.75, "damping": 0.25}
+SMOOTH |= {"alpha": 0.75, "rho": 0.75, "damping": 0.25, "ns_coefficients": (1.5, -0.75, 0.25)}
 VARIANTS = [
     *((rule, {}) for rule in rules() if rule != "Adafactor"),
     ("SGD", {"nesterov": True, "lr_in_buffer": True, "max_grad_norm": 0.5, "clip_eps": 0.0}),

@@ -22,6 +22,7 @@ from tests.support import same_bits, settings_for
 both_ways = pytest.mark.parametrize("compiled", [False, True], ids=["plain", "compiled"])
 # Those that other settings would otherwise leave without an effect.
 NEEDS = {
+    "ns_coefficients": {"ns_steps": 1},  # any more would overflow with these
     "damping": {"method": "gauss_newton"},
     "clip_threshold": {"relative_step": False},
 }

@@ -9,6 +9,7 @@ import pytest
 from mlx.utils import tree_flatten, tree_map, tree_unflatten
 
 import mlx_backend as optim
+import refopt
 from tests.mlx_backend.helpers import module, on, ones_for, snapshot, stepper
 from tests.support import same_bits
 
@@ -105,6 +106,19 @@ def test_a_complex_parameter_steps_as_pairs_of_reals(device, compiled):
     got = [models[1].parameters(), optimizers[1].state["w"]]
     expected = tree_map(as_complex, [models[0].parameters(), optimizers[0].state["w"]])
     assert same_bits(snapshot(got), snapshot(expected))
+
+
+def test_a_complex_run_moves_to_the_reference_and_back(tmp_path):
+    model, optimizer = module(w=mx.array([1 + 2j, -3j])), optim.Adam(0.25)
+    optimizer.update(model, model.parameters())
+    optimizer.save(path := tmp_path / "run", model)
+    run = refopt.load(path)
+    x, state = run.optimizer.step(run.parameters, run.parameters, run.state)
+    refopt.save(path, refopt.Checkpoint.of(run.optimizer, x, state))
+    (second := optim.Adam(0.25)).load(path, resumed := module(w=mx.zeros(2, mx.complex64)))
+    optimizer.update(model, model.parameters())
+    np.testing.assert_allclose(resumed.w, model.w, rtol=1e-6)
+    np.testing.assert_allclose(second.state["w"]["m"], optimizer.state["w"]["m"], rtol=1e-6)
 
 
 def test_a_complex_step_has_a_gradient_takes_rows_and_needs_an_elementwise_rule():

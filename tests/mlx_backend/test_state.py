@@ -391,6 +391,40 @@ def test_reading_and_assigning_the_state_copies_no_large_moment():
     assert mx.get_active_memory() - before < model.w.nbytes / 100
 
 
+@pytest.mark.parametrize("name", ["SGD", "RMSprop", "RiemannianSGD"])
+def test_an_assigned_velocity_waits_for_a_momentum(name):
+    x, (source, receiver) = {"w": mx.ones(2)}, (getattr(optim, name)(0.5) for _ in range(2))
+    source.momentum = 0.5
+    source.apply_gradients(x, x)
+    receiver.state = source.state
+    assert receiver.momentum == receiver.settings.rule.momentum == 0
+    receiver.momentum = 0.5
+    assert same_bits(*(snapshot(o.apply_gradients(x, x)) for o in (source, receiver)))
+
+
+@pytest.mark.parametrize("how", ["in memory", "flattened", "checkpoint"])
+@pytest.mark.parametrize(
+    ("rule", "name", "off", "on"),
+    [("Adam", "amsgrad", False, True), ("Adafactor", "beta_1", None, 0.5)],
+)
+def test_a_moment_that_is_switched_off_comes_back(rule, name, off, on, how, tmp_path):
+    model, optimizer = network(), getattr(optim, rule)(0.5, **{name: on})
+    optimizer.update(model, own_values(model))
+    before = snapshot(optimizer.state)
+    setattr(optimizer, name, off)
+    assert len(first(optimizer)) == len(before["layers"][0]["weight"]) - 1
+    second = getattr(optim, rule)(0.5, **{name: off})
+    if how == "flattened":
+        second.state = through_safetensors(optimizer.state, tmp_path)
+    elif how == "checkpoint":
+        optimizer.save(tmp_path / "run")
+        second.load(tmp_path / "run")
+    else:
+        second = optimizer
+    setattr(second, name, on)
+    assert same_bits(flat(second.state), flat(before))
+
+
 def test_mlx_state_keeps_a_16_bit_model_in_16_bits():
     model, ours, theirs = nn.Linear(2, 2), optim.Adam(0.1), mlx.optimizers.Adam(0.1)
     model.set_dtype(mx.bfloat16)

@@ -141,7 +141,7 @@ def start_for(settings):
     return settings.get("manifold", optim.Sphere()).random((3, 2))
 
 
-@pytest.mark.parametrize(("rule", "settings"), WITHOUT_EPS, ids=str)
+@pytest.mark.parametrize(("rule", "settings"), WITHOUT_EPS)
 def test_without_eps_a_zero_gradient_is_a_zero_step(rule, settings):
     settings = settings | ({"weight_decay": 0.0} if rule == "AdamW" else {})
     optimizer, start = getattr(optim, rule)(8.0, **settings), start_for(settings)

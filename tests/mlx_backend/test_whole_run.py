@@ -127,16 +127,16 @@ def test_an_extra_that_would_not_come_back_is_refused(path, extra, cause):
     assert list(path.parent.iterdir()) == []
 
 
-def test_own_entries_of_the_state_are_saved_and_replaced_in_place(path):
+def test_own_entries_of_the_state_are_saved_and_replaced(path):
     saved, loaded = single(), single()
-    saved._store.state["own"] = {"tokens": mx.array(7), "phase": "warm"}
+    saved.state.update(tokens=mx.array(7), phase="warm")
     saved.save(path)
-    held = loaded._store.state["own"] = {"stale": 1}
+    loaded.state["stale"] = 1
     loaded.load(path)
-    assert loaded._store.state["own"] is held
-    assert described(held) == described(saved._store.state["own"])
+    assert (loaded.state["tokens"], loaded.state["phase"]) == (7, "warm")
+    assert "stale" not in loaded.state
     loaded.restore(single().checkpoint())
-    assert "own" not in loaded._store.state
+    assert "tokens" not in loaded.state
 
 
 @either

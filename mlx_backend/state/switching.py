@@ -1,0 +1,36 @@
+"""Changes the switches of an optimizer that has state, and loses no moment by it.
+
+A moment that is switched off waits among the user's own entries, where it is saved with the run
+and can be deleted. It comes back when it is switched on again.
+"""
+
+from typing import Any
+
+import refopt
+from mlx_backend.state import editing
+from mlx_backend.state.fields import decoded
+from mlx_backend.state.store import StateStore
+from refopt import trees
+
+SWITCHED_OFF = "switched_off"
+
+
+def switch(store: StateStore, settings: refopt.Optimizer) -> None:
+    """Lay the state out for these settings."""
+    editing.settle(store)
+    own: dict[Any, Any] = store.state.get("own", {})
+    waiting, states = trees.flatten(own.get(SWITCHED_OFF, {})), store.unpacked()
+    for (path, shape, _, group, _, partial), _, _, fields in states:
+        rules = store.members[path].rule, settings.rule_for(path, group)[0]
+        old, new = (rule.blank_state(shape).moments() for rule in rules)
+        for name in sorted(old.keys() & fields.keys() - new.keys()):
+            if partial:
+                raise ValueError(f"the state is sharded, so its {name} cannot be switched off")
+            waiting[trees.child_path(path, name)] = decoded(fields, name, shape)
+        for name in new.keys() - old.keys():
+            moment = waiting.pop(trees.child_path(path, name), None)
+            if moment is not None and moment.shape == new[name].shape:
+                fields[name] = moment
+    store.rebuild(settings, states)
+    own = {key: value for key, value in own.items() if key != SWITCHED_OFF}
+    store.keep_own(own | ({SWITCHED_OFF: waiting} if waiting else {}))
