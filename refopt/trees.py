@@ -6,6 +6,13 @@ from typing import Any
 
 Tree = Any
 
+BRANCHES = (dict, list, tuple)
+
+
+def children(branch: Tree) -> Iterable[tuple[Any, Tree]]:
+    """The keys and values of a dict, or the places and values of a list."""
+    return branch.items() if isinstance(branch, dict) else enumerate(branch)
+
 
 def flatten(tree: Tree) -> dict[str, Any]:
     """The leaves by path. None is no leaf."""
@@ -13,8 +20,8 @@ def flatten(tree: Tree) -> dict[str, Any]:
 
 
 def _collect(node: Tree, path: str, leaves: dict[str, Any]) -> dict[str, Any]:
-    if isinstance(node, dict | list | tuple):
-        for key, child in node.items() if isinstance(node, dict) else enumerate(node):
+    if isinstance(node, BRANCHES):
+        for key, child in children(node):
             _collect(child, child_path(path, key), leaves)
     elif node is not None:
         if path in leaves:
@@ -28,8 +35,8 @@ def with_leaves(tree: Tree, leaves: Mapping[str, Any], path: str = "") -> Tree:
     if isinstance(tree, dict):
         return {k: with_leaves(child, leaves, child_path(path, k)) for k, child in tree.items()}
     if isinstance(tree, list | tuple):
-        children = [with_leaves(child, leaves, child_path(path, i)) for i, child in enumerate(tree)]
-        return getattr(tree, "_make", type(tree))(children)
+        copies = [with_leaves(child, leaves, child_path(path, i)) for i, child in enumerate(tree)]
+        return getattr(tree, "_make", type(tree))(copies)
     return leaves.get(path, tree)
 
 

@@ -6,6 +6,7 @@ import mlx.core as mx
 
 import refopt
 from mlx_backend.kernels.dtypes import dtype_name
+from mlx_backend.kernels.pairs_of_reals import as_complex
 from mlx_backend.kernels.workarounds import try_eval
 from mlx_backend.manifolds import counterpart
 from mlx_backend.state.packing import ParameterInfo
@@ -35,6 +36,17 @@ def check_gradient(x: mx.array, g: Any) -> None:
     check_rows(x.shape, indices.shape if integers else (), values.shape, integers)
 
 
+def refuse_idle_groups(settings: refopt.Optimizer, leaves: dict[str, Any]) -> None:
+    """Raise for a group of whose parameters every one goes to an earlier group."""
+    arrays = [(path, x) for path, x in leaves.items() if isinstance(x, mx.array)]
+    for number, group in list(enumerate(settings.groups))[1:]:
+        taken_by = {settings.group_of(path, x) for path, x in arrays if group.matches(path, x)}
+        if taken_by and number not in taken_by:
+            raise ValueError(
+                f"group {number} gets no parameter, since earlier groups take all that it matches"
+            )
+
+
 def is_as_known(known: ParameterInfo | None, x: Any, g: Any) -> bool:
     """A quick way to tell that `examine` would find nothing new in a dense gradient."""
     if not known or known.partial or type(x) is not mx.array or type(g) is not mx.array:
@@ -44,7 +56,12 @@ def is_as_known(known: ParameterInfo | None, x: Any, g: Any) -> bool:
 
 
 def examine(
-    settings: refopt.Optimizer, known: ParameterInfo | None, path: str, x: Any, g: Any
+    settings: refopt.Optimizer,
+    known: ParameterInfo | None,
+    path: str,
+    x: Any,
+    g: Any,
+    is_paired: bool,
 ) -> tuple[ParameterInfo, mx.array]:
     """Check a parameter and its gradient. Returns its place in the layout and its value to use.
 
@@ -59,7 +76,7 @@ def examine(
                 "`init` starts it afresh"
             )
         known = None
-    group = known.group if known else settings.group_of(path, x)
+    group = known.group if known else settings.group_of(path, as_complex(x) if is_paired else x)
     sparse = isinstance(g, tuple) or bool(known and known.sparse)
     info = ParameterInfo(path, x.shape, dtype_name(x.dtype), group, sparse)
     rule = settings.rule_for(path, group)[0]

@@ -176,7 +176,7 @@ class OneStep:
                 new[position] = x
         return new[: len(self._xs)]
 
-    def commit(self, *also: Any) -> None:
+    def commit(self, also: list[Any]) -> None:
         """No Python runs between these calls, so Ctrl-C comes before all of them or after."""
         actions: list[Any] = [
             *self._generated.pending(cpu.threads_for(self.place)),

@@ -1,5 +1,6 @@
 """Takes a step for a tree of gradients: finds or makes its route, and has the packs stepped."""
 
+import copy
 from typing import Any, NamedTuple
 
 import mlx.core as mx
@@ -7,7 +8,7 @@ import mlx.nn
 
 import refopt
 from mlx_backend.engine.adapter import Adapter
-from mlx_backend.engine.checks import examine, is_as_known
+from mlx_backend.engine.checks import examine, is_as_known, refuse_idle_groups
 from mlx_backend.engine.one_step import OneStep, Rates
 from mlx_backend.engine.routes import Route
 from mlx_backend.engine.skips import SkipWatch
@@ -29,6 +30,7 @@ class Known(NamedTuple):
     """A tree of gradients that has been checked: its paths, shapes and dtypes, and its route."""
 
     paths: list[str]
+    given: frozenset[str]  # with every path of a shared parameter
     signature: Any
     adapter: Adapter | None
     route: Route
@@ -62,6 +64,12 @@ class Stepper:
         # Compiled functions cannot be copied, so a copy makes its own.
         return vars(self) | {"_known": {}, "_shared": {}, "_skips": SkipWatch()}
 
+    def __deepcopy__(self, memo: dict[int, Any]) -> "Stepper":
+        memo |= {id(shared): shared for shared in (self.place, self.sharding.group)}
+        twin = memo[id(self)] = object.__new__(Stepper)
+        vars(twin).update(copy.deepcopy(self.__getstate__(), memo))
+        return twin
+
     def snapshot(self) -> Undo:
         """A call that undoes every step and every change of state from now on."""
         undos = self.store.snapshot(), self.sharding.snapshot()
@@ -93,6 +101,7 @@ class Stepper:
             with UndoneOnError(self.snapshot()):
                 known = self._learn(pairs, gradients, parameters)
                 step = self._started(known, pairs, rates)
+        store.lengths.note_step(known.given)
         is_direct = assign and not sharding.shards_state and not known.adapter
         new = step.finish(pairs if is_direct else None)
         if sharding.shards_state:
@@ -101,7 +110,7 @@ class Stepper:
             new = sharding.gather(wanted, [shares.get(path) for path in known.paths])
         new = known.adapter.leaves(new) if known.adapter else new
         skipped = store.state["skipped_steps"]
-        step.commit(*[pairs.assigning(new)] * assign)
+        step.commit([pairs.assigning(new)] if assign else [])
         self.kernels = step.kernels
         if store.settings.clipping.skips:
             self._skips.after_step(skipped, store.state["skipped_steps"])
@@ -129,7 +138,7 @@ class Stepper:
         own, by_path = [info.path for info in infos], dict(zip(paths, pairs.gs, strict=True))
         route = Route(store, own, [by_path[path] for path in own], self._shared)
         self._known = dict(list(self._known.items())[1 - MOST_ROUTES :])
-        self._known[pairs.structure] = Known(paths, signature, adapter, route)
+        self._known[pairs.structure] = Known(paths, frozenset(leaves), signature, adapter, route)
         return self._known[pairs.structure]
 
     def _survey(self, tree: Tree, parameters: Tree) -> None:
@@ -170,8 +179,9 @@ class Stepper:
 
     def _check_patterns(self, parameters: Tree) -> None:
         if not self.patterns_checked:
-            paths = [*trees.flatten(parameters), *self.sharding.wrapped.values()]
-            self.store.settings.check_patterns(paths)
+            leaves, settings = trees.flatten(parameters), self.store.settings
+            settings.check_patterns([*leaves, *self.sharding.wrapped.values()])
+            refuse_idle_groups(settings, leaves)
             self.patterns_checked = True
 
     def _examine(
@@ -185,7 +195,7 @@ class Stepper:
             info: Any = known.get(path)
             if not is_as_known(info, x, g):
                 with naming(path):
-                    info, x = examine(settings, info, path, x, g)
+                    info, x = examine(settings, info, path, x, g, path in self.store.complex_paths)
             infos.append(info)
             values.append(x)
         # Looking through a model's modules takes longer than a small step does.

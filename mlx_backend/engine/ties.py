@@ -1,5 +1,8 @@
 """Parameters that have several paths, because the module that holds them is used twice."""
 
+import contextlib
+import gc
+import operator
 from collections import defaultdict
 from typing import Any
 
@@ -7,9 +10,12 @@ import mlx.core as mx
 import mlx.nn
 
 import refopt
+from mlx_backend.engine.trees import locate
 from refopt import trees
 from refopt.groups import matches
-from refopt.trees import Tree, child_path
+from refopt.trees import BRANCHES, Tree, child_path, children
+
+FROZEN_BY_PYTHON = 1000  # some versions start with a few hundred frozen objects
 
 
 def shared_paths(parameters: Tree) -> list[list[str]]:
@@ -21,12 +27,39 @@ def shared_paths(parameters: Tree) -> list[list[str]]:
 
 
 def _collect(owner: Tree, path: str, by_place: dict[tuple[int, Any], list[str]]) -> None:
-    if isinstance(owner, dict | list | tuple):
-        for key, child in owner.items() if isinstance(owner, dict) else enumerate(owner):
+    if isinstance(owner, BRANCHES):
+        for key, child in children(owner):
             if isinstance(child, mx.array):
                 by_place[id(owner), key].append(child_path(path, key))
             else:
                 _collect(child, child_path(path, key), by_place)
+
+
+def live_modules() -> list[mlx.nn.Module]:
+    """Every module of the process. A copy of a model's tree does not say whose arrays it has."""
+    is_frozen = gc.get_freeze_count() > FROZEN_BY_PYTHON
+    if is_frozen:
+        gc.unfreeze()  # or `get_objects` would leave out all that `gc.freeze` has seen
+    # `isinstance` would run the code of every proxy object in the process.
+    modules = [o for o in gc.get_objects() if issubclass(type(o), mlx.nn.Module)]
+    if is_frozen:
+        gc.freeze()
+    return modules
+
+
+def _shared_in_the_model(leaves: dict[str, Any]) -> list[list[str]]:
+    """`shared_paths` of the module whose parameters these are, if there is one."""
+    by_array = defaultdict(list)
+    for path, x in leaves.items():
+        by_array[id(x)].append(path)
+    if not (repeated := [paths for paths in by_array.values() if len(paths) > 1]):
+        return []
+    path = repeated[0][0]
+    for module in live_modules():
+        with contextlib.suppress(ValueError):
+            if operator.getitem(*locate(module, path)) is leaves[path]:
+                return [paths for paths in shared_paths(module) if paths in repeated]
+    return []
 
 
 def holders_in(
@@ -37,10 +70,13 @@ def holders_in(
     That is the path that the earliest group names, or without one the last. A copy of a model's
     tree shares no module, so there the `known` ones last while their arrays are the same.
     """
+    is_module = isinstance(parameters, mlx.nn.Module)
     shared = shared_paths(parameters)
-    leaves = trees.flatten(parameters) if shared or known else {}
-    if not isinstance(parameters, mlx.nn.Module):
-        return {path: to for path, to in known.items() if leaves.get(path) is leaves.get(to)}
+    leaves = trees.flatten(parameters) if shared or not is_module else {}
+    if not is_module:
+        kept = {path: to for path, to in known.items() if leaves.get(path) is leaves.get(to)}
+        if kept or not (shared := _shared_in_the_model(leaves)):
+            return kept
     holders: dict[str, str] = {}
 
     def ranks(path: str) -> tuple[int, int]:

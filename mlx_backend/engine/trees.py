@@ -8,9 +8,7 @@ from typing import Any, NamedTuple
 import mlx.core as mx
 
 from refopt import RowGradient
-from refopt.trees import Tree
-
-BRANCHES = (dict, list, tuple)
+from refopt.trees import BRANCHES, Tree
 
 
 class GivenRows(NamedTuple):

@@ -31,4 +31,4 @@ def refuse_idle_attribute(optimizer: Any, name: str, settings: Collection[str]) 
 @functools.cache
 def _all_settings() -> frozenset[str]:
     of_rules = (rule.__dataclass_fields__ for rule in rules().values())
-    return frozenset(Shared.__annotations__).union(*of_rules, ["lr_scale"])
+    return frozenset(Shared.__annotations__).union(*of_rules, ["lr_scale", "maximize"])

@@ -22,6 +22,7 @@ from mlx_backend.optimizers.whole_update import update_wholly
 from mlx_backend.state.for_mlx import state_for_mlx
 from mlx_backend.state.sharding import Sharding
 from mlx_backend.state.undo import Undo, UndoneOnError
+from refopt import trees
 from refopt.trees import Tree
 
 
@@ -65,6 +66,7 @@ class RuleOptimizer(SavesRun, mlx.optimizers.Optimizer):
         self._hyperparameters = Hyperparameters(self.SPEC, given, groups, dialect)
         self._store = self._hyperparameters.store
         self._stepper = Stepper(self._store, Sharding(shard_state, distributed_group))
+        self._trainable: frozenset[str] = frozenset()
         self._source = StateSource(self._hyperparameters, self._stepper, chosen=given)
 
     def __init_subclass__(cls, **kwargs: Any) -> None:
@@ -88,9 +90,15 @@ class RuleOptimizer(SavesRun, mlx.optimizers.Optimizer):
 
         It is optional, except after freezing or unfreezing under a step that you compiled.
         """
+        tree, store = trainable(parameters), self._store
         with self._on_device():
-            self._stepper.admit(trainable(parameters), parameters)
-        self._store.force_retrace()
+            self._stepper.admit(tree, parameters)
+        paths, previous = frozenset(trees.flatten(tree)), self._trainable
+        self._trainable = paths
+        if tree is parameters and paths == previous and paths >= store.members.keys():
+            store.force_retrace()  # this may be `model.parameters()`, which hides what is frozen
+        else:
+            store.trace_for(paths)
 
     def update(self, model: mlx.nn.Module, gradients: Tree) -> None:
         """Step the model's parameters."""
@@ -148,11 +156,12 @@ class RuleOptimizer(SavesRun, mlx.optimizers.Optimizer):
 
     def _undoing(self) -> Undo:
         undo, hyperparameters = self._stepper.snapshot(), self._hyperparameters
-        varying = dict(hyperparameters.varying)
+        varying, put_back = dict(hyperparameters.varying), self._source.snapshot()
 
         def undo_all() -> None:
             schedules, hyperparameters.varying = hyperparameters.schedules, varying
             undo()
+            put_back()
             if hyperparameters.schedules != schedules:
                 self._store.force_retrace()
 

@@ -86,6 +86,7 @@ class Hyperparameters:
         )
         for group in (None, *range(len(groups))):
             _check_nesterov(self.store.settings, group)
+            _check_lr_scale(self.store.settings, group)
         self.varying: dict[Key, Schedule | None] = {}
         self._written_by_traces: set[str] = set()
         self._adopt(sources)
@@ -136,6 +137,8 @@ class Hyperparameters:
                 settings = switched_on(settings, [key])  # so that a velocity outlasts a 0
             if name == "nesterov":
                 _check_nesterov(settings, group)
+            if name == "lr_scale":
+                _check_lr_scale(settings, group)
             self._change(group, name, settings)
             self._adopt(sources)
         if self.schedules != schedules:
@@ -234,6 +237,16 @@ def _check_nesterov(settings: refopt.Optimizer, group: int | None) -> None:
     has_velocity = not is_switch(settings, Key(group, "momentum")) or values["momentum"]
     if sets_itself(settings, group, "nesterov") and values.get("nesterov") and not has_velocity:
         raise ValueError(f"{kind.__name__}: nesterov needs a momentum above 0")
+
+
+def _check_lr_scale(settings: refopt.Optimizer, group: int | None) -> None:
+    values = values_in(settings, group)[1]
+    makes_own_rate = values.get("fixed_relative_step") or values.get("warmup_init")
+    if values["lr_scale"] != 1 and makes_own_rate and values["relative_step"]:
+        raise ValueError(
+            "this Adafactor reads no learning rate, so lr_scale would do nothing. "
+            "Give the group relative_step=False"
+        )
 
 
 def _shown(number: float) -> float:

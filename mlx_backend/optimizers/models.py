@@ -7,10 +7,9 @@ from typing import Any, NamedTuple
 
 import mlx.nn as nn
 
+from mlx_backend.engine.ties import live_modules
 from refopt import trees
-from refopt.trees import Tree, child_path
-
-BRANCHES = (dict, list, tuple)
+from refopt.trees import BRANCHES, Tree, child_path, children
 
 
 class Place(NamedTuple):
@@ -36,16 +35,12 @@ def changed_by_training(tree: Tree, path: str = "") -> set[str]:
         return set(trees.flatten({path: tree.filter_and_map(_changes_in_training)}))
     if not isinstance(tree, BRANCHES):
         return {path}
-    return {p for key, v in _children(tree) for p in changed_by_training(v, child_path(path, key))}
+    return {p for key, v in children(tree) for p in changed_by_training(v, child_path(path, key))}
 
 
 def _changes_in_training(module: nn.Module, key: str, value: Any) -> bool:
     is_statistic = key in ("running_mean", "running_var")
     return is_statistic or module.trainable_parameter_filter(module, key, value)
-
-
-def _children(tree: Tree) -> Any:
-    return tree.items() if isinstance(tree, dict) else enumerate(tree)
 
 
 def places_of(model: Tree, paths: Container[str]) -> dict[str, list[Place]]:
@@ -70,7 +65,7 @@ def places_of(model: Tree, paths: Container[str]) -> dict[str, list[Place]]:
 
 
 def _places(parameters: Tree, owner: Tree, path: str) -> Iterator[tuple[str, Place]]:
-    for key, child in _children(parameters):
+    for key, child in children(parameters):
         if isinstance(child, BRANCHES):
             yield from _places(child, owner[key], child_path(path, key))
         elif child is not None:
@@ -97,11 +92,10 @@ def _with_places_in_modules(own: dict[str, Place]) -> dict[str, list[Place]]:
 def _held_by_modules(arrays: Container[int]) -> dict[int, dict[Any, Place]]:
     """For the ids of arrays, the places in which live modules hold them."""
     held: dict[int, dict[Any, Place]] = defaultdict(dict)
-    # `isinstance` would run the code of every proxy object in the process.
-    pending: list[Any] = [o for o in gc.get_objects() if issubclass(type(o), nn.Module)]
+    pending: list[Any] = live_modules()
     seen = set(map(id, pending))
     while pending:
-        for key, child in _children(owner := pending.pop()):
+        for key, child in children(owner := pending.pop()):
             if id(child) in arrays:
                 held[id(child)][id(owner), key] = Place(owner, key)
             elif isinstance(child, (dict, list)) and id(child) not in seen:

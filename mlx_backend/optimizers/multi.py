@@ -38,20 +38,24 @@ class MultiOptimizer(SavesRuns, mlx.optimizers.Optimizer):
     def __init__(self, optimizers: Sequence[Any], filters: Sequence[Predicate] = ()) -> None:
         if len(filters) != len(optimizers) - 1:
             raise ValueError(f"{len(optimizers)} optimizers need {len(optimizers) - 1} filters")
-        if len(set(map(id, optimizers))) < len(optimizers):
-            raise ValueError("an optimizer is given twice, and would count each step twice")
-        vars(self)["optimizers"], self.filters = list(optimizers), list(filters)
-        self._source = MultiSource(self.optimizers)
-        self._ratios: list[float] | None = None
-        self._read_ratios()
+        self._source = MultiSource()
+        self.optimizers, self.filters = optimizers, filters
 
     def __setattr__(self, name: str, value: Any) -> None:
         if name == "optimizers":
-            self.optimizers[:] = value
-            return
-        if type(self) is MultiOptimizer:
-            refuse_idle_attribute(self, name, ())
-        super().__setattr__(name, value)
+            if len(set(map(id, value))) < len(value):
+                raise ValueError("an optimizer is given twice, and would count each step twice")
+            vars(self)[name] = tuple(value)
+            self._source.show(self.optimizers)
+            self._ratios: list[float] | None = None
+            self._read_ratios()
+        elif name == "filters":
+            vars(self)[name] = tuple(value)
+            self._source.force_retrace()
+        else:
+            if type(self) is MultiOptimizer:
+                refuse_idle_attribute(self, name, ())
+            super().__setattr__(name, value)
 
     def _parts(self, tree: Tree, parameters: Tree) -> list[Tree]:
         """For each optimizer, the tree with empty dicts in place of the others' leaves."""
@@ -86,12 +90,32 @@ class MultiOptimizer(SavesRuns, mlx.optimizers.Optimizer):
         new: dict[str, mx.array] = {}
         with UndoneOnError(self._undoing()):
             parts = self._parts(gradients, parameters)
+            self._refuse_moved(parts)
             for optimizer, part in zip(self.optimizers, parts, strict=True):
                 new |= trees.flatten(optimizer.apply_gradients(part, parameters))
         return shaped_like(gradients, map(new.__getitem__, trees.flatten(gradients)))
 
+    def _refuse_moved(self, parts: list[Tree]) -> None:
+        """Raise if a restored state is with another optimizer than its parameter now is."""
+        stores = [o._store if isinstance(o, RuleOptimizer) else None for o in self.optimizers]
+        for number, store in enumerate(stores):
+            if store and (restored := store.members.keys() - store.outline.seen):
+                others = (trees.flatten(part) for i, part in enumerate(parts) if i != number)
+                if moved := [path for paths in others for path in paths if path in restored]:
+                    raise refopt.RecordError(
+                        f"optimizer {number} has the state of {moved[0]!r}, which the filters now "
+                        "give to another. To let it start afresh, delete that state"
+                    )
+
     def _undoing(self) -> Undo:
-        return undoing_all(self.optimizers)
+        undo, put_back = undoing_all(self.optimizers), self._source.snapshot()
+
+        def undo_all() -> None:
+            undo()
+            put_back()
+            self._source.force_retrace()  # a part of MLX's may have changed its form in a trace
+
+        return undo_all
 
     @property
     def state(self) -> dict[str, Any]:

@@ -1,30 +1,47 @@
 """What the `state` of a `MultiOptimizer` shows: its optimizers' states, under "states"."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import Any
 
-from mlx_backend.optimizers.state_view import PACKED, Source, StateDict
+import mlx.core as mx
+
+from mlx_backend.optimizers.source import Source
+from mlx_backend.optimizers.state_view import PACKED, StateDict
 from mlx_backend.optimizers.whole_update import undoing_all
+from mlx_backend.state.store import array_paths
 from mlx_backend.state.undo import UndoneOnError
 from refopt import RecordError
 
 STATES = "states"
+EPOCH = "epoch"  # an array whose length changes whenever a compiled step must trace again
 
 
 class MultiSource(Source):
     """Hands each change on to the optimizers."""
 
-    def __init__(self, optimizers: list[Any]) -> None:
+    def __init__(self) -> None:
         super().__init__()
-        self._optimizers, self._packed = optimizers, dict[str, Any]()
+        self._optimizers: Sequence[Any] = ()
+        self._packed: dict[str, Any] = {STATES: [], EPOCH: mx.zeros(1, mx.bool_)}
+
+    def show(self, optimizers: Sequence[Any]) -> None:
+        """Show the states of these optimizers from now on."""
+        self._optimizers = optimizers
+        self._packed[STATES] = list(map(_packed_state, optimizers))
+        self.force_retrace()
+
+    def force_retrace(self) -> None:
+        """Make every compiled step that reads this state trace again."""
+        self._packed[EPOCH] = mx.array([False] * (self._packed[EPOCH].size + 1))
 
     @property
     def packed(self) -> dict[str, Any]:
-        states = (optimizer.state for optimizer in self._optimizers)
-        self._packed[STATES] = [
-            {PACKED: state.source.packed} if isinstance(state, StateDict) else state
-            for state in states
-        ]
+        states = self._packed[STATES]
+        for number, new in enumerate(map(_packed_state, self._optimizers)):
+            if PACKED not in new and new is not states[number]:
+                if array_paths(new) != array_paths(states[number]):
+                    self.force_retrace()
+                states[number] = new
         return self._packed
 
     def root(self) -> Any:
@@ -47,7 +64,7 @@ class MultiSource(Source):
     def write(self, path: str, given: dict[Any, Any], removed: list[Any]) -> None:
         count = len(self._optimizers)
         if not path and (given or removed):
-            given = given.get(PACKED, given)
+            given = {STATES: given[PACKED][STATES]} if PACKED in given else given
             states = given.get(STATES, [{}] * count)
             if given.keys() - {STATES} or len(states) != count:
                 raise RecordError(f'expected {count} states under "{STATES}", and nothing else')
@@ -58,3 +75,8 @@ class MultiSource(Source):
             for number, state in given.items():
                 self._optimizers[number].state = state
         self.root()
+
+
+def _packed_state(optimizer: Any) -> Any:
+    state = optimizer.state
+    return {PACKED: state.source.packed} if isinstance(state, StateDict) else state

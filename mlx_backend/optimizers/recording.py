@@ -20,6 +20,7 @@ from mlx_backend.state.store import COUNTERS
 from refopt import Checkpoint, trees
 from refopt.arrays import Array
 from refopt.checkpoint import Slot, rule_finder
+from refopt.narrow import TOP_LEVEL, Blocks
 from refopt.records.extras import MlxArray, mapped
 from refopt.trees import Tree
 
@@ -87,7 +88,9 @@ def _checkpoint(part: Part, leaves: dict[str, mx.array], of_the_run: dict[str, A
 
 
 def _recorded(value: Any) -> Any:
-    return MlxArray(to_numpy(value)) if isinstance(value, mx.array) else value
+    if isinstance(value, mx.array):
+        return MlxArray(to_numpy(value))
+    return value.copy() if type(value) is np.ndarray else value
 
 
 def check_weights_fit(run: list[Checkpoint]) -> None:
@@ -97,6 +100,17 @@ def check_weights_fit(run: list[Checkpoint]) -> None:
         check_shapes(saved, weights)
 
 
+def check_has_trained_weights(run: list[Checkpoint]) -> None:
+    """Raise if the run has trained a parameter that the tree it is saved with lacks."""
+    for saved in run:
+        for path in sorted(saved.slots.keys() - (run[0].parameters or {}).keys()):
+            if saved.state.parameters[path].step:
+                raise ValueError(
+                    f"the run has trained {path!r}, whose values the tree lacks. Pass the Module "
+                    "with trainable_only=True, or delete that parameter's state"
+                )
+
+
 def first_nan(run: list[Checkpoint]) -> str | None:
     """Words for a moment or a trained weight that has a NaN, if there is one."""
     weights = run[0].parameters or {}
@@ -104,13 +118,15 @@ def first_nan(run: list[Checkpoint]) -> str | None:
         for saved in run:
             for path, state in saved.state.parameters.items():
                 for name, array in (*state.moments().items(), ("value", weights.get(path))):
-                    if isinstance(array, np.ndarray) and _has_nan(array):
+                    if array is not None and _has_nan(array):
                         return f"the {name} of parameter {path!r}"
     return None
 
 
-def _has_nan(array: Array) -> bool:
+def _has_nan(array: Array | Blocks) -> bool:
     """Unlike `np.isnan`, this needs no memory."""
+    if isinstance(array, Blocks):  # which keep a NaN as their highest level
+        return bool(array.top.max(initial=0) >= TOP_LEVEL)
     if infinity := INFINITY_BITS.get(array.dtype.type.__name__):
         positive, negative = (array.view(kind).max(initial=0) for kind in (np.int16, np.uint16))
         return bool(positive > infinity or negative > 0x8000 | infinity)

@@ -1,7 +1,10 @@
 """The methods that save and load a run, for one optimizer and for several."""
 
 import contextlib
+from collections.abc import Sequence
 from typing import Any
+
+import mlx.nn
 
 import refopt
 from mlx_backend.engine.stepper import Stepper
@@ -53,6 +56,8 @@ class _Saves:
         def write() -> None:
             with blaming(path):
                 recording.check_weights_fit(run)
+            if model is not None and not isinstance(model, mlx.nn.Module):
+                recording.check_has_trained_weights(run)
             if expanded(path).exists() and (culprit := recording.first_nan(run)):
                 raise ValueError(f"{path} is not replaced, because {culprit} has become NaN")
             refopt.save(path, self._as_record(run), precision)
@@ -112,7 +117,7 @@ class SavesRun(_Saves):
 class SavesRuns(_Saves):
     """The part of `MultiOptimizer` that saves and loads."""
 
-    optimizers: list[Any]
+    optimizers: Sequence[Any]
 
     def _read_ratios(self) -> bool:
         raise NotImplementedError

@@ -4,35 +4,32 @@ The root has the counters, a branch for each key of the parameters, and the user
 """
 
 import functools
-import itertools
-import sys
-import traceback
-import warnings
 import weakref
-from collections.abc import Iterable
+from collections.abc import Iterable, MutableMapping
 from typing import Any
 
 import mlx.core as mx
-from mlx.utils import tree_map
+from mlx.utils import tree_flatten, tree_map, tree_unflatten
 
 from mlx_backend.engine.stepper import Stepper
 from mlx_backend.kernels import device
 from mlx_backend.kernels.workarounds import has_value
 from mlx_backend.optimizers.hyperparameters import Hyperparameters
-from mlx_backend.optimizers.state_view import PACKED, Source, StateArray
+from mlx_backend.optimizers.source import Source
+from mlx_backend.optimizers.state_view import PACKED, StateArray
+from mlx_backend.optimizers.takeover import warn_of_dialect
 from mlx_backend.state import editing, tree_edits
 from mlx_backend.state.entries import EXTRAS, MOMENT_NAMES, Entries
 from mlx_backend.state.packed_form import adopt_packed
 from mlx_backend.state.store import COUNTERS, TOTALS
 from mlx_backend.state.switching import SWITCHED_OFF
-from mlx_backend.state.tree_edits import BRANCHES, Change, as_array, may_be_state
+from mlx_backend.state.tree_edits import Change, as_array, may_be_state
 from mlx_backend.state.undo import UndoneOnError
 from refopt import RecordError
-from refopt.trees import child_path
+from refopt.trees import BRANCHES, child_path
 
 ESCAPE = "parameter:"  # in front of a parameter's key if the root has another use for that
-# In these MLX's defaults differ from ours, but a run that is under way does not show it.
-ONLY_AT_THE_START = ("shared_step", "damp_first_step")
+PLAN = "sharding"  # which rank holds what
 
 
 class StateSource(Source):
@@ -46,8 +43,13 @@ class StateSource(Source):
         super().__init__()
         self._hyperparameters, self._stepper, self._store = hyperparameters, stepper, stepper.store
         self.chosen, self._has_warned = set(chosen), False
-        self._since, self._unlisted = self._store.state["step"], set[str]()
-        self._tokens: dict[str, dict[Any, object]] = {}
+        self._since: Any = None
+        self._unlisted: set[Any] = set()
+        self._shown: dict[str, MutableMapping[Any, StateArray]] = {}
+        self._arguments: list[weakref.ref[Any]] = []
+
+    def __getstate__(self) -> dict[str, Any]:
+        return super().__getstate__() | {"_since": None, "_shown": {}, "_arguments": []}
 
     @property
     def packed(self) -> dict[str, Any]:
@@ -67,32 +69,36 @@ class StateSource(Source):
         return child_path(path, key if path else str(key).removeprefix(ESCAPE))
 
     def _shown_key(self, path: str, key: Any) -> Any:
-        return f"{ESCAPE}{key}" if not path and (key in TOTALS or key in self._own) else key
+        return (
+            f"{ESCAPE}{key}" if not path and (key in (*TOTALS, PLAN) or key in self._own) else key
+        )
 
     def contents(self, path: str) -> dict[Any, Any]:
         children = self._store.outline.children.get(path, {})
         if self.is_list(path):
-            children = {i: child_path(path, i) for i in range(max(children, default=-1) + 1)}
+            children = {i: child_path(path, i) for i in range(self.length(path))}
         branches = {self._shown_key(path, key): self.branch(p) for key, p in children.items()}
-        arrays = {key: self._tracked(path, key, a) for key, a in self._arrays(path).items()}
-        return arrays | branches | ({} if path else self._own)
+        return self._arrays(path) | branches | ({} if path else self._own)
+
+    def length(self, path: str) -> int:
+        return max(self._store.outline.children.get(path, ()), default=-1) + 1
 
     def value(self, path: str, key: Any) -> Any:
         if not path and key in self._own:
             return self._own[key]
-        if self._is_branch(path, key):
+        if self._is_branch(path, key) or self.is_list(path):
             return self.branch(self.child(path, key))
-        path = self._store.holders.get(path, path)
-        return self._tracked(path, key, self._arrays(path)[key])
+        return self._arrays(self._store.holders.get(path, path))[key]
 
     def _is_branch(self, path: str, key: Any) -> bool:
         is_known = self.child(path, key) in self._store.outline.children and key != ""
         return is_known and self._shown_key(path, key) == key
 
-    def _arrays(self, path: str) -> Entries:
+    def _arrays(self, path: str) -> dict[Any, Any]:
         self._notice_steps()
         with device.entered(self._stepper.place):
-            return ({} if path else self._totals()) | editing.read(self._store, path)
+            arrays = ({} if path else self._totals()) | editing.read(self._store, path)
+            return {key: self._tracked(path, key, array) for key, array in arrays.items()}
 
     def _totals(self) -> Entries:
         store, state = self._store, self._store.state
@@ -103,33 +109,63 @@ class StateSource(Source):
         for name, is_in_use in in_use.items():
             if is_in_use or (has_value(state[name]) and state[name]):
                 totals[name] = state[name]
+        if self._stepper.sharding.wholes:
+            totals[PLAN] = self._stepper.sharding.describe()
         unlisted = () if store.members else self._unlisted
         return {name: array for name, array in totals.items() if name not in unlisted}
 
     def _notice_steps(self) -> None:
         """As in MLX, an array that was read before the latest step is no longer the state's."""
         if self._since is not self._store.state["step"]:
-            self._since, self._tokens, self._unlisted = self._store.state["step"], {}, set()
+            self._since, self._shown, self._unlisted = self._store.state["step"], {}, set()
 
     def _tracked(self, path: str, key: Any, array: mx.array) -> StateArray:
-        token = self._tokens.setdefault(path, {}).setdefault(key, object())
-        on_edit = functools.partial(_pass_edit_on, weakref.ref(self), path, key, token)
-        return StateArray.of(array, on_edit)
+        """Two reads give one array, or an edit of the second would undo that of the first."""
+        if path not in self._shown:
+            self._shown[path] = weakref.WeakValueDictionary()
+        shown = self._shown[path].get(key)
+        if shown is None or shown.origin is not self._origin(path, key):
+            on_edit = functools.partial(_pass_edit_on, weakref.ref(self), path, key)
+            shown = self._shown[path][key] = StateArray.of(array, on_edit)
+            shown.origin = self._origin(path, key)
+        return shown
 
-    def edit_in_place(self, path: str, key: Any, token: object, array: mx.array) -> None:
+    def _origin(self, path: str, key: Any) -> object:
+        """It changes when the optimizer replaces an entry other than by a step."""
+        return self._store.state[key] if not path and key in TOTALS else self._store.generation
+
+    def edit_in_place(self, path: str, key: Any, array: StateArray) -> None:
         """Write an array back, unless another one has taken its place since it was read."""
         self._notice_steps()
-        if self._tokens.get(path, {}).get(key) is token:
+        is_stale = not path and key in TOTALS and array.origin is not self._origin(path, key)
+        if self._shown.get(path, {}).get(key) is array and not is_stale:
             self.write(path, {key: array}, [])
-            self._tokens.setdefault(path, {})[key] = token
+            self._shown[path][key], array.origin = array, self._origin(path, key)
 
     def assign(self, state: Any) -> None:
-        root, packed = self._held.get(""), self._store.state
-        is_an_argument = has_value(packed["layout"]) and not has_value(state)
+        root, packed, is_traced = self._held.get(""), self._store.state, not has_value(state)
+        is_an_argument = root is not None and is_traced and has_value(packed["layout"])
         before = tree_map(lambda leaf: leaf, packed) if is_an_argument else None
         super().assign(state)
         if root is not None and before:  # so that it can be passed to that function again
             root.give_to_mlx(before)
+            self._arguments.append(weakref.ref(root))
+        while self._arguments and not is_traced:  # a step that captured one needs the real arrays
+            if (root := self._arguments.pop()()) is not None and not root.is_live:
+                root.give_to_mlx(packed)
+                root.set_aside(root.copy())
+
+    def change(self, path: str, given: dict[Any, Any], removed: list[Any]) -> None:
+        outline, node = self._store.outline, self._held.get(path)
+        is_unused = path in outline.children[""].values() and path not in outline.seen
+        is_empty = is_unused and not outline.children[path] and not self._arrays(path)
+        if is_empty and given and isinstance(node, dict) and not may_be_state(given):
+            # An empty dict was taken for a layer without parameters, but is the user's own.
+            outline.remove(path)
+            self._store.keep_own(self._own | {path: given})
+            self._held.pop(path).set_aside(given)
+        else:
+            super().change(path, given, removed)
 
     def replace(self, given: dict[Any, Any]) -> None:
         keys = [self._shown_key("", key) for key in self._store.outline.children[""]]
@@ -138,15 +174,23 @@ class StateSource(Source):
 
     def write(self, path: str, given: dict[Any, Any], removed: list[Any]) -> None:
         self._notice_steps()
+        # A change of one key is checked before it is made, and a snapshot for each would be slow.
         undos = [self._stepper.snapshot()] if not path and len(given) + len(removed) > 1 else []
         with device.entered(self._stepper.place), UndoneOnError(*undos):
             if path:
-                self._write_branch(self._store.holders.get(path, path), given, removed, None)
+                holder = self._store.holders.get(path, path)
+                if holder != path and not given and not removed:
+                    raise RecordError(f"{path!r} is shared, and its state is held under {holder!r}")
+                self._write_branch(holder, given, removed)
             elif packed := _packed_form(given):
                 adopt_packed(self._store, packed)
-                self._tokens = {}
+                self._shown = {}
+            elif (
+                len(given) == 1 and not removed and (place := _flat_place(*given, *given.values()))
+            ):
+                self._write_branch(place[0], {place[1]: next(iter(given.values()))}, [])
             else:
-                self._write_root(given, removed)
+                self._write_root(_regrouped(given), removed)
         self._since = self._store.state["step"]
 
     def _write_root(self, given: dict[Any, Any], removed: list[Any]) -> None:
@@ -154,27 +198,37 @@ class StateSource(Source):
         # Without a rate, the present one stays.
         zeros = {k: 0 for k in TOTALS if k in removed and k != "learning_rate"}
         totals = {k: _total(k, v, state[k]) for k, v in (zeros | given).items() if k in TOTALS}
-        own = {key: value for key, value in given.items() if self._is_own(key, value)}
+        plan, given = given.get(PLAN), {key: v for key, v in given.items() if key != PLAN}
+        has_branches = any(
+            isinstance(v, BRANCHES) and v and may_be_state(v) for v in given.values()
+        )
+        is_one_array = editing.has_state(self._store, "") or ("step" in given and not has_branches)
+        own = {key: v for key, v in given.items() if self._is_own(key, v, is_one_array)}
         rest = {key: v for key, v in given.items() if key not in totals and key not in own}
-        gone = [key for key in removed if key not in TOTALS and key not in self._own]
-        self._write_branch("", rest, gone, totals.get("step"))
+        gone = [key for key in removed if key not in (*TOTALS, PLAN) and key not in self._own]
+        self._write_branch("", rest, gone, totals.get("step"), plan)
         state.update(totals)
         kept = {k: v for k, v in self._own.items() if k not in removed and k not in rest}
         self._store.keep_own(kept | own)
-        self._tokens[""] = {k: t for k, t in self._tokens.get("", {}).items() if k not in totals}
         self._unlisted = (self._unlisted | set(removed)) - given.keys()
         if rest and "step" in given and as_array("step", given["step"]).dtype == mx.uint64:
             self._warn_of_dialect()
 
-    def _is_own(self, key: Any, value: Any) -> bool:
+    def _is_own(self, key: Any, value: Any, is_one_array: bool) -> bool:
+        """The root has moments only if the parameters are one array, and no tree."""
         if key in TOTALS or self._is_branch("", key):
             return False
         if isinstance(value, BRANCHES):
             return key == SWITCHED_OFF or not may_be_state(value)
-        return not (hasattr(value, "shape") and key in MOMENT_NAMES | EXTRAS)
+        return not (is_one_array and hasattr(value, "shape") and key in MOMENT_NAMES | EXTRAS)
 
     def _write_branch(
-        self, path: str, given: dict[Any, Any], removed: list[Any], step: mx.array | None
+        self,
+        path: str,
+        given: dict[Any, Any],
+        removed: list[Any],
+        step: Any = None,
+        plan: Any = None,
     ) -> None:
         change = Change(path, {}, {})
         for key, value in (dict.fromkeys(removed) | given).items():
@@ -184,44 +238,46 @@ class StateSource(Source):
                 change.arrays[key] = value
         edits = tree_edits.edits_in(self._store, change)
         self._hyperparameters.make_room_for_velocities(edits)
-        tree_edits.apply(self._store, self._stepper.sharding, change, edits, step)
+        tree_edits.apply(self._store, self._stepper.sharding, change, edits, step, plan)
         for edited in edits.keys() - {path}:
-            self._tokens.pop(edited, None)
+            self._shown.pop(edited, None)
         for key in change.arrays:
-            self._tokens.get(path, {}).pop(key, None)
+            shown = self._shown.get(path, {})
+            if shown.get(key) is not change.arrays[key]:
+                shown.pop(key, None)
 
     def _warn_of_dialect(self) -> None:
-        rule, step = self._store.settings.rule, self._store.state["step"]
-        differences = [
-            f"{name}={getattr(rule, name)} here and {theirs} there"
-            for name, theirs in rule.DIALECTS.get("mlx", {}).items()
-            if getattr(rule, name) != theirs and name not in (*self.chosen, *ONLY_AT_THE_START)
-        ]
-        if differences and not self._has_warned and has_value(step) and step:
-            warnings.warn(
-                "this state is from mlx.optimizers, whose defaults differ: "
-                f"{'; '.join(differences)}. That can change the steps by up to ten times. "
-                "To go on as MLX would, use "
-                f'{type(rule).__name__}.like("mlx", ...)',
-                stacklevel=_depth_of_caller(),
-            )
-            self._has_warned = True
+        step = self._store.state["step"]
+        if not self._has_warned and has_value(step) and step:
+            self._has_warned = warn_of_dialect(self._store.settings, self.chosen)
 
 
-def _depth_of_caller() -> int:
-    caller = sys._getframe(1)
-    modules = (frame.f_globals.get("__name__", "") for frame, _ in traceback.walk_stack(caller))
-    return 1 + len(list(itertools.takewhile(lambda name: name.startswith("mlx_backend."), modules)))
-
-
-def _pass_edit_on(source: Any, path: str, key: Any, token: object, array: mx.array) -> None:
+def _pass_edit_on(source: Any, path: str, key: Any, array: StateArray) -> None:
     if live := source():
-        live.edit_in_place(path, key, token, array)
+        live.edit_in_place(path, key, array)
 
 
 def _packed_form(given: dict[Any, Any]) -> dict[str, Any] | None:
     forms = (form for form in (given, given.get(PACKED)) if type(form) is dict)
-    return next((form for form in forms if hasattr(form.get("layout"), "shape")), None)
+    packed = next((form for form in forms if form.keys() >= {"layout", *TOTALS}), None)
+    return tree_unflatten(tree_flatten(packed)) if packed is given else packed
+
+
+def _flat_place(key: Any, value: Any) -> tuple[str, str] | None:
+    """The path and the name in a key such as "layer.weight.m", which `mx.load` gives."""
+    path, _, name = str(key).rpartition(".")
+    if hasattr(value, "shape") and path.partition(".")[0] == SWITCHED_OFF:
+        return SWITCHED_OFF, key.partition(".")[2]
+    is_state = path and hasattr(value, "shape") and name in MOMENT_NAMES | EXTRAS
+    return (path, name) if is_state else None
+
+
+def _regrouped(given: dict[Any, Any]) -> dict[Any, Any]:
+    grouped = {key: value for key, value in given.items() if not _flat_place(key, value)}
+    for key in given.keys() - grouped.keys():
+        path, name = _flat_place(key, given[key]) or ("", "")
+        grouped[path] = dict(grouped.get(path, {})) | {name: given[key]}
+    return grouped
 
 
 def _total(name: str, value: Any, present: mx.array) -> mx.array:

@@ -5,138 +5,27 @@ So each of these dicts has one real entry, which holds the optimizer's packed ar
 methods show the tree that `mlx.optimizers` would have.
 """
 
-import abc
 import copy
-import weakref
-from collections.abc import Callable, Iterable, Iterator, Mapping, MutableMapping
-from typing import Any, Self
+from collections.abc import Callable, Iterable, Iterator, MutableMapping, MutableSequence
+from typing import TYPE_CHECKING, Any, Self
 
 import mlx.core as mx
 
-from refopt import RecordError
-from refopt.trees import child_path
+if TYPE_CHECKING:
+    from mlx_backend.optimizers.source import Source
 
 PACKED = "packed"
 SET_ASIDE = "set aside"
 
-_real: Any = dict  # its methods reach the real entries
-
-
-class Source(abc.ABC):
-    """The state behind a view. Its branches have paths, and the root's is "".
-
-    In MLX, a branch that is replaced or removed keeps its values, and can be put back later. To
-    do the same, a source knows which branches are still held, and sets those aside first.
-    """
-
-    def __init__(self) -> None:
-        self._held: MutableMapping[str, Any] = weakref.WeakValueDictionary()
-
-    def __getstate__(self) -> dict[str, Any]:
-        return {name: value for name, value in vars(self).items() if name != "_held"}
-
-    def __setstate__(self, attributes: dict[str, Any]) -> None:
-        vars(self).update(attributes, _held=weakref.WeakValueDictionary())
-
-    @property
-    @abc.abstractmethod
-    def packed(self) -> Any:
-        """The tree of all arrays, which is only ever changed in place."""
-
-    @abc.abstractmethod
-    def contents(self, path: str) -> dict[Any, Any]:
-        """What a branch has, by key."""
-
-    @abc.abstractmethod
-    def is_list(self, path: str) -> bool:
-        """Whether a branch is a list."""
-
-    @abc.abstractmethod
-    def paths_below(self, path: str) -> Iterable[str]:
-        """The path and those of all branches below it."""
-
-    @abc.abstractmethod
-    def write(self, path: str, given: dict[Any, Any], removed: list[Any]) -> None:
-        """Change some keys of a branch, all or nothing."""
-
-    def replace(self, given: dict[Any, Any]) -> None:
-        """Change the whole state, all or nothing."""
-        self.write("", given, [key for key in self.contents("") if key not in given])
-
-    def child(self, path: str, key: Any) -> str:
-        """The path of a branch's child."""
-        return child_path(path, key)
-
-    def value(self, path: str, key: Any) -> Any:
-        """What a branch has under one key."""
-        return self.contents(path)[key]
-
-    def branch(self, path: str) -> Any:
-        """The dict or list that shows a branch."""
-        node = self._held.get(path)
-        if node is None or self.is_list(path) != isinstance(node, list):
-            node = self._held[path] = (StateList.of if self.is_list(path) else StateDict)(
-                self, path
-            )
-        if isinstance(node, StateList):
-            node.refresh()
-        return node
-
-    def change(self, path: str, given: dict[Any, Any], removed: list[Any]) -> None:
-        """`write`, after setting aside the branches that it replaces."""
-        paths = [p for key in (*given, *removed) for p in self.paths_below(self.child(path, key))]
-        self._setting_aside(paths, lambda: self.write(path, given, removed))
-        self._put_back(given, path)
-
-    def assign(self, state: Any) -> None:
-        """`replace`, after setting aside all branches. None or an empty list is an empty state."""
-        if not isinstance(state, Mapping) and state not in (None, [], ()):
-            raise TypeError(f"an optimizer's state is a dict, got {type(state).__name__}")
-        given = dict(state or {})
-        if SET_ASIDE in given:
-            raise RecordError(
-                "this state was set aside by an assignment. Assign it to the optimizer, and then "
-                "pass `optimizer.state` to the compiled function"
-            )
-        self._setting_aside(list(self._held), lambda: self.replace(given))
-        self._put_back(state, "")
-
-    def _setting_aside(self, paths: list[str], write: Callable[[], None]) -> None:
-        nodes = [node for path in paths if (node := self._held.get(path)) is not None]
-        try:
-            for node in nodes:
-                self._set_aside(node)
-            write()
-        except BaseException:
-            for node in nodes:
-                self._put_back(node, node.path)
-            raise
-
-    def _set_aside(self, node: Any) -> None:
-        if self._owns(node) and node.is_live:
-            for child in node.set_aside():
-                self._set_aside(child)
-            self._held.pop(node.path, None)
-
-    def _put_back(self, tree: Any, path: str) -> None:
-        """Let the branches in this tree, where it has them in their old places, be live again."""
-        is_own = self._owns(tree)
-        if isinstance(tree, dict | list | tuple) and not (is_own and tree.is_live):  # type: ignore[union-attr]
-            node: Any = tree
-            for key, child in list(tree.items() if isinstance(tree, dict) else enumerate(tree)):
-                self._put_back(child, self.child(path, key))
-            if is_own and node.path == path:
-                node.put_back()
-                self._held[path] = node
-
-    def _owns(self, node: Any) -> bool:
-        return isinstance(node, StateDict | StateList) and node.source is self
+# Their methods reach the real entries.
+_real: Any = dict
+_real_list: Any = list
 
 
 class StateDict(MutableMapping[Any, Any], dict[Any, Any]):  # type: ignore[metaclass, misc]
     """A branch of an optimizer's state. A copy of it is a plain dict."""
 
-    def __init__(self, source: Source, path: str) -> None:
+    def __init__(self, source: "Source", path: str) -> None:
         _real.__init__(self, {PACKED: source.packed})
         self.source, self.path = source, path
         self._kept: dict[Any, Any] | None = None
@@ -146,9 +35,9 @@ class StateDict(MutableMapping[Any, Any], dict[Any, Any]):  # type: ignore[metac
         """Whether it shows the optimizer's state, and has not been set aside."""
         return self._kept is None
 
-    def set_aside(self) -> Iterable[Any]:
-        """Keep the present values from now on, and return them."""
-        self._kept = self.copy()
+    def set_aside(self, kept: dict[Any, Any] | None = None) -> Iterable[Any]:
+        """Keep the present values from now on, or stand for another dict. Returns the values."""
+        self._kept = self.copy() if kept is None else kept
         _real.__setitem__(self, SET_ASIDE, True)  # a step that was compiled still needs PACKED
         return self._kept.values()
 
@@ -169,7 +58,9 @@ class StateDict(MutableMapping[Any, Any], dict[Any, Any]):  # type: ignore[metac
         if self._kept is None:
             self.source.change(self.path, given, removed)
         else:
-            self._kept = {k: v for k, v in (self._kept | given).items() if k not in removed}
+            self._kept.update(given)
+            for key in removed:
+                del self._kept[key]
 
     def __getitem__(self, key: Any) -> Any:
         return self.source.value(self.path, key) if self._kept is None else self._kept[key]
@@ -227,62 +118,97 @@ class StateDict(MutableMapping[Any, Any], dict[Any, Any]):  # type: ignore[metac
         return dict, (self.copy(),)
 
 
-def _passing_on(name: str) -> Callable[..., Any]:
-    def edit(self: "StateList", *args: Any) -> Any:
-        if not self.is_live:
-            return getattr(list, name)(self, *args)
-        old, new = list(self), list(self)
-        result = getattr(new, name)(*args)
-        given = {i: child for i, child in enumerate(new) if i >= len(old) or child is not old[i]}
-        self.source.change(self.path, given, list(range(len(new), len(old))))
-        self.refresh()
-        return self if result is new else result
-
-    return edit
-
-
-class StateList(list[Any]):
+class StateList(MutableSequence[Any], list[Any]):  # type: ignore[metaclass, misc]
     """A branch that is a list. `tree_map` calls its class, and must get a plain list."""
 
-    source: Source
+    source: "Source"
     path: str
-    is_live: bool
+    _kept: list[Any] | None
 
     def __new__(cls, *args: Any) -> Any:
         return list(*args)
 
     @classmethod
-    def of(cls, source: Source, path: str) -> "StateList":
-        """The list at this path. It is empty until `refresh`."""
-        node = list.__new__(cls)
-        node.source, node.path, node.is_live = source, path, True
+    def of(cls, source: "Source", path: str) -> "StateList":
+        """The list at this path."""
+        node = _real_list.__new__(cls)
+        _real_list.append(node, source.packed)
+        node.source, node.path, node._kept = source, path, None
         return node
 
-    def refresh(self) -> None:
-        """Take in the branches that the state has now."""
-        list.__setitem__(self, slice(None), self.source.contents(self.path).values())
+    @property
+    def is_live(self) -> bool:
+        """Whether it shows the optimizer's state, and has not been set aside."""
+        return self._kept is None
 
     def set_aside(self) -> Iterable[Any]:
-        """Pass no more changes on, and return the branches."""
-        self.is_live = False
-        return self
+        """Keep the present branches from now on, and return them."""
+        self._kept = self.copy()
+        return self._kept
 
     def put_back(self) -> None:
-        """Pass changes on again."""
-        self.is_live = True
+        """Show the optimizer's state again."""
+        self._kept = None
+
+    def copy(self) -> list[Any]:
+        return list(self.source.contents(self.path).values() if self._kept is None else self._kept)
+
+    def _edit(self, method: Callable[..., None], *args: Any) -> None:
+        if self._kept is not None:
+            method(self._kept, *args)
+            return
+        old = self.copy()
+        method(new := list(old), *args)
+        given = {i: child for i, child in enumerate(new) if i >= len(old) or child is not old[i]}
+        self.source.change(self.path, given, list(range(len(new), len(old))))
+
+    def __getitem__(self, place: Any) -> Any:
+        if self._kept is None and not isinstance(place, slice):
+            return self.source.value(self.path, range(len(self))[place])
+        return self.copy()[place]
+
+    def __setitem__(self, place: Any, value: Any) -> None:
+        if self._kept is None and not isinstance(place, slice):
+            self.source.change(self.path, {range(len(self))[place]: value}, [])
+        else:
+            self._edit(list.__setitem__, place, value)
+
+    def __delitem__(self, place: Any) -> None:
+        self._edit(list.__delitem__, place)
+
+    def insert(self, place: Any, value: Any) -> None:
+        self._edit(list.insert, place, value)
+
+    def __len__(self) -> int:
+        return self.source.length(self.path) if self._kept is None else len(self._kept)
+
+    def __iter__(self) -> Iterator[Any]:
+        return iter(self.copy())
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, list) and self.copy() == list(other)
+
+    def __ne__(self, other: object) -> bool:
+        return not self == other
+
+    def __add__(self, other: Any) -> Any:
+        return [*self, *other]
+
+    def __radd__(self, other: Any) -> Any:
+        return [*other, *self]
+
+    def __repr__(self) -> str:
+        return repr(self.copy())
 
     def __reduce_ex__(self, protocol: Any) -> Any:
-        return list, (list(self),)
-
-
-for _name in "__setitem__ __delitem__ __iadd__ append extend insert pop clear reverse".split():  # noqa: SIM905
-    setattr(StateList, _name, _passing_on(_name))
+        return list, (self.copy(),)
 
 
 class StateArray(mx.array):
     """An array of the state. An edit in place, such as `m[3] = 0`, reaches the optimizer."""
 
-    on_edit: Callable[[mx.array], None]
+    on_edit: Callable[[Any], None]
+    origin: Any = None
 
     @classmethod
     def of(cls, array: mx.array, on_edit: Callable[[mx.array], None]) -> Self:

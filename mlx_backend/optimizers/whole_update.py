@@ -1,5 +1,6 @@
 """An `update` in two stages, of which Ctrl-C or an error leaves both done or neither."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import mlx.nn
@@ -17,7 +18,7 @@ def update_wholly(optimizer: Any, model: mlx.nn.Module, gradients: Tree) -> None
         model.update(optimizer.apply_gradients(gradients, model))
 
 
-def undoing_all(optimizers: list[Any]) -> Undo:
+def undoing_all(optimizers: Sequence[Any]) -> Undo:
     """A call that undoes all steps from now on, also for optimizers of `mlx.optimizers`."""
     undos = list(map(_undoing, optimizers))
     return lambda: [undo() for undo in undos]

@@ -82,8 +82,7 @@ def write(
         _write_into_packs(store, {path: state.fields for path, state in states.items()})
         _write_counts(store, {path: edits[path] for path in states if counts})
         return
-    if not store.state["edited"]:
-        store.force_retrace()
+    store.force_retrace()
     for path, entries in edits.items():
         if entries or has_state(store, path):
             store.state["edited"][path] = entries
@@ -110,7 +109,7 @@ def lay_out(store: StateStore, edits: dict[str, Entries], states: list[Parameter
         for path, entries in edits.items()
         if any(array.dtype == mx.complex64 for array in entries.values())
     }
-    _write_counts(store, {state.info.path: edits.get(state.info.path, {}) for state in states})
+    _write_counts(store, {state.info.path: edits[state.info.path] for state in states}, is_new=True)
 
 
 def set_step(store: StateStore, step: mx.array) -> None:
@@ -137,22 +136,28 @@ def _write_into_packs(store: StateStore, given: dict[str, Fields]) -> None:
         store.state["packs"][store.names[pack]] = fields
 
 
-def _write_counts(store: StateStore, edits: dict[str, Entries]) -> None:
-    if not edits:
+def _write_counts(store: StateStore, edits: dict[str, Entries], is_new: bool = False) -> None:
+    is_whole = len(edits) == len(store.members)
+    if any(MISSED_STEPS in entries for entries in edits.values()):
+        store.let_lag()
+    if not edits or not (store.may_lag or is_whole or is_new):
         return
     state, zero = store.state, mx.array(0, mx.int64)
     missed = [entries.get(MISSED_STEPS, zero).astype(mx.int64) for entries in edits.values()]
-    is_whole = len(edits) == len(store.members)
     own = mx.maximum(state["step"].astype(mx.int64) - mx.stack(missed).flatten(), 0)
     # A gather, since Metal scatters no 64-bit integers.
     sources = np.arange(len(store.slots) + 1)
     sources[[store.slots[path] for path in edits]] = len(sources) + np.arange(len(edits))
     old = mx.zeros(len(sources), mx.uint64) if is_whole else state["counts"]
-    counts = state["counts"] = mx.concatenate([old, own.astype(mx.uint64)])[mx.array(sources)]
-    if any(MISSED_STEPS in entries for entries in edits.values()):
-        store.let_lag()
-    may_part = store.counts_agree and store.may_lag
-    if may_part and (not has_value(counts) or _any_group_differs(store, np.asarray(counts))):
+    state["counts"] = mx.concatenate([old, own.astype(mx.uint64)])[mx.array(sources)]
+    if store.may_lag:
+        note_counts(store)
+
+
+def note_counts(store: StateStore) -> None:
+    """Have the store allow for whatever counts its state has been given."""
+    counts = store.state["counts"]
+    if not has_value(counts) or _any_group_differs(store, np.asarray(counts)):
         store.let_counts_part()
 
 

@@ -45,12 +45,14 @@ MOMENT_NAMES = READ_BY_MLX.union(
 @functools.lru_cache(maxsize=4096)
 def shown_moments(rule: refopt.Rule[Any], shape: Shape) -> dict[str, tuple[str, Shape]]:
     """For each name that is shown, the moment behind it and the shape that it is shown in."""
-    is_adafactor = isinstance(rule, refopt.Adafactor)
-    as_in_mlx = isinstance(rule, refopt.Adafactor) and rule.factored_axes(shape) == (-2, -1)
-    squeezed = {"row_var": shape[:-1], "col_var": shape[:-2] + shape[-1:]} if as_in_mlx else {}
+    names, squeezed = MLX_NAMES, {}
+    if isinstance(rule, refopt.Adafactor):
+        names = ADAFACTOR_NAMES
+        if rule.factored_axes(shape) == (-2, -1):
+            squeezed = {"row_var": shape[:-1], "col_var": shape[:-2] + shape[-1:]}
     shown: dict[str, tuple[str, Shape]] = {}
     for name, moment in rule.blank_state(shape).moments().items():
-        theirs = (ADAFACTOR_NAMES if is_adafactor else MLX_NAMES).get(name, name)
+        theirs = names.get(name, name)
         shown[name if theirs in shown else theirs] = name, squeezed.get(name, moment.shape)
     return shown
 
@@ -138,7 +140,8 @@ def _candidates(
     if SHAPE in entries and try_eval(entries[SHAPE]):
         shape = tuple(int(n) for n in entries[SHAPE].flatten())
     info = ParameterInfo(path, shape, said or _guessed_dtype(moments), None)
-    yield info._replace(group=group_of(settings, info), partial=PARTIAL in entries)
+    x = next((moment for moment in entries.values() if moment.dtype == mx.complex64), None)
+    yield info._replace(group=group_of(settings, info, x), partial=PARTIAL in entries)
 
 
 def _residual(path: str, info: ParameterInfo, entries: Entries) -> Fields:

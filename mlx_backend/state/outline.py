@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from typing import Any
 
-from refopt.trees import Tree, child_path
+from refopt.trees import BRANCHES, Tree, child_path, children
 
 
 class Outline:
@@ -27,10 +27,10 @@ class Outline:
     def add_tree(self, tree: Tree, path: str = "") -> None:
         """Take in the form of a tree of parameters or gradients."""
         self.seen.add(path)
-        if isinstance(tree, dict | list | tuple):
+        if isinstance(tree, BRANCHES):
             is_dict = isinstance(tree, dict)
             (self._lists.discard if is_dict else self._lists.add)(path)
-            for key, child in tree.items() if isinstance(tree, dict) else enumerate(tree):
+            for key, child in children(tree):
                 self.add_tree(child, self._add(path, key))
 
     def add_path(self, path: str) -> None:

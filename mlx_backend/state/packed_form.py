@@ -10,27 +10,49 @@ from mlx.utils import tree_map
 
 import refopt
 from mlx_backend.kernels.workarounds import has_value
+from mlx_backend.state.editing import note_counts
 from mlx_backend.state.packing import Pack, ParameterInfo
 from mlx_backend.state.store import TOTALS, ParameterState, StateStore, group_of
 from mlx_backend.state.tree_edits import as_array
-from refopt.trees import naming
+from refopt.trees import flatten, naming
 
 
 def adopt_packed(store: StateStore, state: dict[str, Any]) -> None:
     """Take over such a dict. Of the numbers it brings the rate, as a state of MLX does."""
     state = tree_map(lambda leaf: as_array("", leaf) if hasattr(leaf, "shape") else leaf, state)
-    if has_value(state["layout"]):
-        states = _read_states(state, store.settings)
-        names = {*TOTALS, "edited", "own", *["numbers"] * (not has_value(store.state["numbers"]))}
-        store.rebuild(store.settings, states)
-        store.may_lag = True
-        state = {name: value for name, value in state.items() if name in names}
-    elif state["layout"].shape != store.state["layout"].shape:
-        raise refopt.RecordError(
-            "inside mx.compile, only this optimizer's latest state can be assigned"
-        )
-    store.state.pop("own", None)
-    store.state.update(state)
+    if not has_value(state["layout"]):
+        if state["layout"].shape != store.state["layout"].shape:
+            raise refopt.RecordError(
+                "inside mx.compile, only this optimizer's latest state can be assigned"
+            )
+        store.state.pop("own", None)
+        store.state.update(state)
+        return
+    if _has_the_same_packs(store, state):
+        store.state.update(tree_map(lambda _, new: new, _packs_of(store.state), state))
+        store.renew_layout()
+    else:
+        store.rebuild(store.settings, _read_states(state, store.settings))
+    if not has_value(store.state["numbers"]):  # a compiled function has left its own behind
+        store.state["numbers"] = state["numbers"]
+    store.state.update({name: state[name] for name in TOTALS}, edited=state.get("edited", {}))
+    store.keep_own(state.get("own", {}))
+    store.let_lag()
+    note_counts(store)
+
+
+def _packs_of(state: dict[str, Any]) -> dict[str, Any]:
+    return {name: state.get(name) for name in ("packs", "counts")}
+
+
+def _has_the_same_packs(store: StateStore, state: dict[str, Any]) -> bool:
+    given, own = (
+        {path: (a.shape, a.dtype) for path, a in flatten(_packs_of(tree)).items()}
+        for tree in (state, store.state)
+    )
+    is_settled = not state.get("edited") and not store.state["edited"] and "edited" in state
+    text = np.asarray(state["layout"]).tobytes()
+    return is_settled and given == own and text.startswith(store.layout_text)
 
 
 def _read_states(state: dict[str, Any], settings: refopt.Optimizer) -> list[ParameterState]:

@@ -6,6 +6,7 @@ arrives cut by rows. Either way a checkpoint holds whole tensors, so any number 
 """
 
 import itertools
+import json
 import math
 from collections import defaultdict
 from collections.abc import Callable
@@ -58,6 +59,32 @@ class Sharding:
         """A call that forgets what is shared out from now on."""
         shares = {"wholes": dict(self.wholes), "owners": dict(self.owners)}
         return lambda: vars(self).update(shares)
+
+    def describe(self) -> mx.array:
+        """Who holds what, as JSON in an array, which goes with a rank's flattened state."""
+        plan = [self._position(), list(self.wholes.values()), self.owners]
+        return mx.array(np.frombuffer(json.dumps(plan).encode(), np.uint8))
+
+    def adopt(self, description: mx.array) -> None:
+        """Share the parameters out as `describe` said, if this is the rank that it was said on."""
+        try:
+            position, wholes, owners = json.loads(np.asarray(description).tobytes())
+        except ValueError:
+            raise refopt.RecordError("the state's entry for its sharding is damaged") from None
+        if position != self._position():
+            theirs, ours = (
+                "rank {} of {} with shard_state={}".format(*p) for p in (position, self._position())
+            )
+            raise refopt.RecordError(
+                f"this is the state of {theirs}, not of {ours}. `save` writes one file for all"
+            )
+        self.wholes = {m[0]: ParameterInfo(m[0], tuple(m[1]), *m[2:]) for m in wholes}
+        self.owners = owners
+        self.group = self.group or mx.distributed.init()
+
+    def _position(self) -> list[Any]:
+        group = self.group or mx.distributed.init()
+        return [group.rank(), group.size(), self.shards_state]
 
     def refuse_idle_ranks(self) -> None:
         """Raise if ranks were named, and the model has shown that nothing is shared among them."""
@@ -182,6 +209,10 @@ class Sharding:
 
     def gather_states(self, store: StateStore) -> list[ParameterState]:
         """`saved_states` for whole parameters. Int8 comes as floats, since blocks span ranks."""
+        # A parameter whose state was dropped keeps its ranks, and starts afresh.
+        missing = (self._own_member(path) for path in self.wholes if path not in store.members)
+        if wanted := [member for member in missing if member]:
+            store.ensure_state(wanted)
         states = [state for state in saved_states(store) if state.info.path not in self.wholes]
         if not self.wholes:
             return states

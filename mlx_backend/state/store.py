@@ -14,15 +14,17 @@ from typing import Any, NamedTuple
 
 import mlx.core as mx
 import numpy as np
-from mlx.utils import tree_map
+from mlx.utils import tree_flatten, tree_map
 
 import refopt
 from mlx_backend.kernels import device
 from mlx_backend.state.fields import RESIDUAL, Fields
+from mlx_backend.state.lengths import LayoutLengths
 from mlx_backend.state.members import Member
 from mlx_backend.state.numbers import vectors_of
 from mlx_backend.state.outline import Outline
 from mlx_backend.state.packing import Pack, ParameterInfo, StepGroup, packs_of
+from refopt.trees import Tree
 
 COUNTERS = ("step", "skipped_steps", "skipped_rows")
 TOTALS = (*COUNTERS, "learning_rate", "grad_norm")
@@ -74,7 +76,7 @@ class StateStore:
         self.complex_paths: frozenset[str] = frozenset()
         self.holders: dict[str, str] = {}
         self.names: dict[Pack, str] = {}
-        self._longest_layout = 0
+        self.lengths = LayoutLengths()
         self.counts_agree, self.may_lag = True, False
         self.rebuild(settings, [])
         self.is_new = True
@@ -128,6 +130,8 @@ class StateStore:
         self.may_lag = self.may_lag or any(state.steps for state in by_path.values())
         self.slots = {path: slot for slot, path in enumerate(parameters)}
         self.state.update(counts=counts, packs=arrays, edited={})
+        layout = [[[pack.members] for pack in packs] for _, _, packs in step_groups]
+        self.layout_text = zlib.compress(json.dumps(layout).encode(), 1)
         self._outline_parameters()
         self.force_retrace()
         self.generation = object()
@@ -149,10 +153,18 @@ class StateStore:
 
     def force_retrace(self) -> None:
         """Make every compiled step that reads this state trace again."""
-        layout = [[[pack.members] for pack in packs] for _, _, packs in self.step_groups]
-        text = zlib.compress(json.dumps(layout).encode(), 1)
-        length = self._longest_layout = max(len(text), self._longest_layout + 1)
-        self.state["layout"] = mx.array(np.frombuffer(text.ljust(length), np.uint8))
+        self.lengths.take_new(len(self.layout_text))
+        self.renew_layout()
+
+    def trace_for(self, paths: frozenset[str]) -> None:
+        """Make a compiled step use a trace that was made for just these trainable parameters."""
+        self.lengths.take_for(paths, len(self.layout_text))
+        self.renew_layout()
+
+    def renew_layout(self) -> None:
+        """Make `state["layout"]` anew, at its present length."""
+        text = self.layout_text.ljust(self.lengths.present)
+        self.state["layout"] = mx.array(np.frombuffer(text, np.uint8))
 
     def let_counts_part(self) -> None:
         """Take note that only some parameters of a step group are about to step."""
@@ -162,7 +174,7 @@ class StateStore:
 
     def keep_own(self, own: dict[Any, Any]) -> None:
         """Replace the user's own entries."""
-        if list(own) != list(self.state.pop("own", {})):
+        if array_paths(own) != array_paths(self.state.pop("own", {})):
             self.force_retrace()  # a compiled step knows its arrays only by their order
         if own:
             self.state["own"] = dict(own)
@@ -176,20 +188,17 @@ class StateStore:
     def snapshot(self) -> Callable[[], None]:
         """A call that undoes every change of layout or state from now on."""
         attributes = dict(vars(self))
-        state = self.state | {
-            name: tree_map(lambda leaf: leaf, self.state[name])
-            for name in self.state.keys() & {"numbers", "packs", "edited", "own"}
-        }
+        inner = {name: self.state[name] for name in ("numbers", "packs", "edited")}
+        handed_out = {name: self.state[name] for name in (*TOTALS, "own") if name in self.state}
+        state = self.state | tree_map(lambda leaf: leaf, inner) | own_handles(handed_out)
 
         def undo() -> None:
             # Routes that were made meanwhile may run again, so what they have noted still holds.
             may_lag, counts_agree = self.may_lag, self.counts_agree
             has_traced = self.state["layout"].size != state["layout"].size
-            vars(self).update(attributes, _longest_layout=self._longest_layout)
-            self.may_lag, self.counts_agree = (
-                self.may_lag or may_lag,
-                self.counts_agree & counts_agree,
-            )
+            vars(self).update(attributes)
+            self.may_lag |= may_lag
+            self.counts_agree &= counts_agree
             self.state.pop("own", None)
             self.state.update(state)
             self._outline_parameters()
@@ -236,6 +245,16 @@ class StateStore:
                 old.fields.pop(RESIDUAL, None)
             states[info.path] = old._replace(info=info)
         self.rebuild(self.settings, states.values(), reuse=True)
+
+
+def array_paths(tree: Tree) -> list[str]:
+    """The paths of a tree's arrays, in the order in which a compiled function takes them."""
+    return [path for path, leaf in dict(tree_flatten(tree)).items() if isinstance(leaf, mx.array)]
+
+
+def own_handles(tree: Tree) -> Tree:
+    """A copy that shares the arrays' memory, and that no edit in place of the original reaches."""
+    return tree_map(lambda a: a.astype(a.dtype) if isinstance(a, mx.array) else a, tree)
 
 
 def group_of(

@@ -4,6 +4,7 @@ A moment that is switched off waits among the user's own entries, where it is sa
 and can be deleted. It comes back when it is switched on again.
 """
 
+from collections.abc import Container
 from typing import Any
 
 import refopt
@@ -18,8 +19,7 @@ SWITCHED_OFF = "switched_off"
 def switch(store: StateStore, settings: refopt.Optimizer) -> None:
     """Lay the state out for these settings."""
     editing.settle(store)
-    own: dict[Any, Any] = store.state.get("own", {})
-    waiting, states = trees.flatten(own.get(SWITCHED_OFF, {})), store.unpacked()
+    waiting, states = _waiting(store), store.unpacked()
     for (path, shape, _, group, _, partial), _, _, fields in states:
         rules = store.members[path].rule, settings.rule_for(path, group)[0]
         old, new = (rule.blank_state(shape).moments() for rule in rules)
@@ -32,5 +32,19 @@ def switch(store: StateStore, settings: refopt.Optimizer) -> None:
             if moment is not None and moment.shape == new[name].shape:
                 fields[name] = moment
     store.rebuild(settings, states)
-    own = {key: value for key, value in own.items() if key != SWITCHED_OFF}
+    _keep(store, waiting)
+
+
+def forget(store: StateStore, paths: Container[str]) -> None:
+    """Drop the waiting moments of parameters that get another state."""
+    if waiting := _waiting(store):
+        _keep(store, {key: a for key, a in waiting.items() if key.rpartition(".")[0] not in paths})
+
+
+def _waiting(store: StateStore) -> dict[str, Any]:
+    return trees.flatten(store.state.get("own", {}).get(SWITCHED_OFF, {}))
+
+
+def _keep(store: StateStore, waiting: dict[str, Any]) -> None:
+    own = {key: value for key, value in store.state.get("own", {}).items() if key != SWITCHED_OFF}
     store.keep_own(own | ({SWITCHED_OFF: waiting} if waiting else {}))

@@ -3,12 +3,12 @@
 Everything is checked before anything changes.
 """
 
-import contextlib
 from typing import Any, NamedTuple
 
 import mlx.core as mx
 
-from mlx_backend.state import editing
+from mlx_backend.kernels.workarounds import has_value
+from mlx_backend.state import editing, switching
 from mlx_backend.state.entries import (
     EXTRAS,
     MISSED_STEPS,
@@ -21,9 +21,7 @@ from mlx_backend.state.fields import RESIDUAL
 from mlx_backend.state.sharding import Sharding
 from mlx_backend.state.store import ParameterState, StateStore
 from refopt import RecordError
-from refopt.trees import Tree, child_path
-
-BRANCHES = (dict, list, tuple)
+from refopt.trees import BRANCHES, Tree, child_path, children
 
 
 class Change(NamedTuple):
@@ -47,9 +45,14 @@ def edits_in(store: StateStore, change: Change) -> dict[str, Entries]:
             _collect(top, tree, edits)
     if change.arrays:
         edits[change.path] = _with_arrays(store, change.path, change.arrays)
-    for alias in [path for path in edits if path in store.holders and edits[path]]:
-        edits[store.holders[alias]] = edits.get(store.holders[alias]) or edits[alias]
-        edits[alias] = {}
+    # A copy of the state has an empty dict at each further path of a shared parameter.
+    copied = {p for top, tree in change.trees.items() if tree for p in _branches(top, tree)}
+    for alias in [path for path in edits if path in store.holders]:
+        holder, entries, edits[alias] = store.holders[alias], edits[alias], {}
+        if entries:
+            edits[holder] = edits.get(holder) or entries
+        elif alias not in copied and holder not in edits and editing.has_state(store, holder):
+            raise RecordError(f"{alias!r} is shared, and its state is held under {holder!r}")
     return edits
 
 
@@ -59,18 +62,30 @@ def apply(
     change: Change,
     edits: dict[str, Entries],
     step: mx.array | None,
+    plan: mx.array | None,
 ) -> None:
-    """Make the change, and with a `step` set the optimizer's count too."""
+    """Make the change. It may bring the optimizer's count, and the `plan` of a sharded state."""
     # A resized parameter gets its moments one at a time, and the next step checks the result.
     is_piecemeal = step is None and not change.trees
     states: dict[str, ParameterState] = {}
     for path in filter(edits.get, edits):
-        with contextlib.suppress(*[RecordError] * is_piecemeal):
+        try:
             states[path] = editing.parsed(store, path, edits[path])
+        except RecordError:
+            if not is_piecemeal:
+                raise
     is_whole = step is not None and store.members.keys() | store.state["edited"] <= edits.keys()
     must_cut = sharding.shards_state and not all(state.info.partial for state in states.values())
     if must_cut and (not is_whole or any(state.info.partial for state in states.values())):
         raise RecordError("sharded state takes whole tensors only for all parameters at once")
+    if plan is not None and has_value(plan):
+        sharding.adopt(plan)
+    elif plan is None and is_whole and not states:
+        sharding.share_anew(store.settings, [])
+    if strays := [
+        p for p, state in states.items() if state.info.partial and p not in sharding.wholes
+    ]:
+        raise RecordError(f"{strays[0]!r} is one rank's part, which needs that rank's whole state")
     store.is_new = store.is_new and step is None
     if is_whole:
         store.state["step"] = step
@@ -83,6 +98,8 @@ def apply(
     else:
         editing.write(store, edits, states, not is_piecemeal or MISSED_STEPS in change.arrays)
     _outline(store, change.trees)
+    if change.trees:
+        switching.forget(store, edits.keys() - {change.path})
 
 
 def may_be_state(tree: Tree) -> bool:
@@ -98,20 +115,16 @@ def as_array(name: str, value: Any) -> mx.array:
     return value.astype(value.dtype) if isinstance(value, mx.array) else mx.array(value)
 
 
-def _children(tree: Tree) -> Any:
-    return tree.items() if isinstance(tree, dict) else enumerate(tree)
-
-
 def _keys_of_leaves(tree: Tree, key: Any) -> Any:
     if isinstance(tree, BRANCHES):
-        for own, child in _children(tree):
+        for own, child in children(tree):
             yield from _keys_of_leaves(child, own)
     else:
         yield key
 
 
 def _collect(path: str, tree: Tree, edits: dict[str, Entries]) -> None:
-    for key, child in _children(tree):
+    for key, child in children(tree):
         if isinstance(child, BRANCHES):
             _collect(child_path(path, key), child, edits)
         else:
@@ -149,5 +162,5 @@ def _outline(store: StateStore, trees: dict[str, Tree]) -> None:
 def _branches(path: str, tree: Tree) -> Any:
     if isinstance(tree, BRANCHES):
         yield path
-        for key, child in _children(tree):
+        for key, child in children(tree):
             yield from _branches(child_path(path, key), child)

@@ -11,6 +11,7 @@ from mlx.utils import tree_map
 
 import mlx_backend as optim
 from refopt.trees import flatten, with_leaves
+from tests.mlx_backend.helpers import packed
 
 SKIPPED_STEP = 4
 
@@ -104,7 +105,7 @@ if __name__ == "__main__":
             model, label = network(name), f"{name}-{'sharded' if sharded else 'replicated'}"
             train(label, optimizer, model, folder, steps, rank, ranks, compiled=name == "adamw")
             facts[label] = {
-                "bytes": sum(a.nbytes for a in flatten(optimizer.state["packs"]).values()),
+                "bytes": sum(a.nbytes for a in flatten(packed(optimizer)["packs"]).values()),
                 "skipped": optimizer.skipped_steps.item(),
                 "weights": [x.tolist() for x in flatten(model.parameters()).values()],
             }

@@ -1,5 +1,6 @@
 """What an optimizer accepts takes effect, and what goes wrong does not pass unnoticed."""
 
+import gc
 import itertools
 import sys
 
@@ -8,7 +9,7 @@ import mlx.optimizers
 import pytest
 
 import mlx_backend as optim
-from tests.mlx_backend.helpers import module, on, ones_for, snapshot
+from tests.mlx_backend.helpers import module, on, ones_for, snapshot, stepper
 from tests.support import same_bits
 
 
@@ -47,9 +48,71 @@ def test_arguments_that_would_do_nothing_are_refused():
         optim.Adam(groups=[optim.Group("w", dialect="mlx")])
     with pytest.raises(ValueError, match="given twice"):
         optim.MultiOptimizer([optim.Adam()] * 2, [optim.not_a_matrix])
+    with pytest.raises(ValueError, match="lr_scale would do nothing"):
+        optim.Adafactor.like("mlx", groups=[optim.Group("w", lr_scale=0.5)])
     x = {"w": mx.ones(2)}
+    with pytest.raises(ValueError, match="group 1 gets no parameter"):
+        optim.Adam(groups=[optim.Group(optim.not_a_matrix), optim.Group("w")]).apply_gradients(x, x)
     with pytest.raises(ValueError, match="distributed_group"):
         optim.Adam(distributed_group=mx.distributed.init()).apply_gradients(x, x)
+
+
+def test_a_filter_that_changed_since_the_save_loses_no_state():
+    def build(name):
+        return optim.MultiOptimizer([optim.Adam(), optim.Adam()], [lambda path, _: path == name])
+
+    x, saved, loaded = {"a": mx.ones(2), "b": mx.ones(2)}, build("a"), build("b")
+    saved.apply_gradients(x, x)
+    loaded.restore(saved.checkpoint())
+    with pytest.raises(optim.RecordError, match="optimizer 0 has the state of 'a'"):
+        loaded.apply_gradients(x, x)
+
+
+def test_a_good_file_outlasts_nan_in_int8_and_a_tree_that_lacks_a_trained_layer(tmp_path):
+    model, optimizer = module(a=mx.ones(2), b=mx.ones(2)), optim.Lion(state_dtype="int8")
+    optimizer.update(model, ones_for(model))
+    optimizer.save(path := tmp_path / "run", model)
+    good = path.read_bytes()
+    with pytest.raises(ValueError, match="has trained 'a'"):
+        optimizer.save(path, model.freeze(keys="a").trainable_parameters())
+    optimizer.update(model, {"b": mx.full(2, mx.nan)})
+    with pytest.raises(ValueError, match="NaN"):
+        optimizer.save(path)
+    assert path.read_bytes() == good
+
+
+def test_a_load_reaches_a_model_that_the_collector_has_frozen(tmp_path):
+    optim.SGD().save(tmp_path / "run", module(w=mx.ones(2)))
+    model = module(w=mx.zeros(2))
+    gc.freeze()
+    try:
+        optim.SGD().load(tmp_path / "run", model.trainable_parameters())
+    finally:
+        gc.unfreeze()
+    assert model.w[0] == 1
+
+
+@pytest.mark.parametrize("argument", [lambda m: m, lambda m: m.parameters()], ids=["module", "all"])
+def test_a_compiled_step_follows_freezing_and_reuses_its_traces(argument):
+    model, optimizer = module(a=mx.zeros(2), b=mx.zeros(2)), optim.SGD(1.0)
+    step, runs = stepper(optimizer, model, compiled=True)
+    for frozen in [[], ["a"], ["b"], []] * 5:
+        optimizer.init(argument(model.unfreeze().freeze(keys=frozen)))
+        step()
+    assert (model.a[0], model.b[0]) == (-15, -15)
+    assert len(runs) <= (5 if argument(model) is model else 20)
+
+
+def test_a_trace_of_other_parameters_than_init_got_is_not_reused():
+    model, optimizer = module(a=mx.zeros(2), b=mx.zeros(2)), optim.SGD(1.0)
+    optimizer.init(model)
+    optimizer.update(model, {"b": mx.ones(2)})
+    optimizer.init(model)
+    step, _ = stepper(optimizer, model.freeze(keys="a"), compiled=True)
+    step()
+    optimizer.init(model.unfreeze())
+    step()
+    assert (model.a[0], model.b[0]) == (-1, -3)
 
 
 def warm_up(peak, delay=0):

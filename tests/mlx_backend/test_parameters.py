@@ -78,6 +78,18 @@ def test_a_filter_and_a_manifold_apply_to_a_shared_module_by_any_path():
     assert mx.linalg.norm(model.a.weight).item() == pytest.approx(1)
 
 
+def test_a_copy_of_the_tree_still_shows_which_module_is_shared():
+    model, optimizer = tied(), optim.SGD(1.0, 0.5, groups=[optim.Group("a.*", lr_scale=0)])
+    new = optimizer.apply_gradients(through_both_paths(model), model.trainable_parameters())
+    assert new["b"][0]["weight"][0] == 1 and len(optimizer.checkpoint().slots) == 2
+    assert optimizer.mlx_state()["b"][0]["weight"]["v"][0] == 3
+    with pytest.raises(optim.RecordError, match=r"held under 'a\.weight'"):
+        optimizer.state["b"] = []
+    two_names = dict.fromkeys("ab", mx.ones(2))
+    new = optim.SGD(1.0).apply_gradients({"a": mx.ones(2), "b": mx.zeros(2)}, two_names)
+    assert (new["a"][0], new["b"][0]) == (0, 1)
+
+
 def test_a_shared_table_takes_a_row_gradient():
     table = module(weight=mx.ones((3, 2)))
     model = module(a=table, b=table)
@@ -132,6 +144,11 @@ def test_a_complex_step_has_a_gradient_takes_rows_and_needs_an_elementwise_rule(
     assert optim.SGD(0.5).apply_gradients(rows, x)["w"].tolist() == [[1 + 1j], [2 - 1j]]
     with pytest.raises(TypeError, match="'w' is complex, which Muon cannot step"):
         optim.Muon().apply_gradients(x, x)
+
+
+def test_a_predicate_sees_a_complex_parameter_as_it_is():
+    x, group = {"bias": mx.array([1 + 1j])}, optim.Group(optim.not_a_matrix, lr_scale=0)
+    assert optim.SGD(1.0, groups=[group]).apply_gradients(x, x)["bias"].item() == 1 + 1j
 
 
 def test_init_passes_over_the_integers_of_a_quantized_layer():

@@ -79,6 +79,19 @@ def edit_an_array_that_was_replaced(optimizer):
     old *= 7
 
 
+def edit_two_reads(optimizer):
+    v = first(optimizer)["v"]
+    first(optimizer)["v"][0] = 7
+    v[1] = 8
+
+
+def edit_the_list(optimizer):
+    layers = optimizer.state["layers"]
+    last = layers.pop()
+    assert len(layers) == 3 and layers[-2:] == [{}, layers[2]]
+    layers += [last]
+
+
 def swap_two_layers(optimizer):
     layers = optimizer.state["layers"]
     layers[0], layers[2] = layers[2], layers[0]
@@ -140,6 +153,8 @@ EDITS = [
     scale_a_moment,
     edit_held_arrays,
     edit_an_array_that_was_replaced,
+    edit_two_reads,
+    edit_the_list,
     swap_two_layers,
     set_one_aside,
     pop_a_moment,
@@ -212,7 +227,7 @@ SETUPS = {
 }
 
 
-@pytest.mark.parametrize("how", ["assign", "update"])
+@pytest.mark.parametrize("how", ["assign", "update", "still flat"])
 @pytest.mark.parametrize("name", SETUPS)
 def test_our_extras_survive_the_trip(name, how, tmp_path):
     dtype, make = SETUPS[name]
@@ -226,6 +241,7 @@ def test_our_extras_survive_the_trip(name, how, tmp_path):
         if optimizer.max_grad_norm:
             optimizer.apply_gradients({"v1": x["v1"] * mx.nan}, x)
         saved = through_safetensors(optimizer.state, tmp_path)
+        saved = dict(tree_flatten(saved)) if how == "still flat" else saved
         resumed.state.update(saved) if how == "update" else setattr(resumed, "state", saved)
         assert same_bits(resumed.checkpoint(), optimizer.checkpoint())
         assert same_bits(*(snapshot(o.apply_gradients(x, x)) for o in (optimizer, resumed)))
@@ -251,6 +267,8 @@ def test_a_state_of_mlx_under_another_dialect_is_mentioned_once():
         optim.AdamW.like("mlx", 0.1).state = theirs.state
         optim.AdamW(0.1, bias_correction=True).state = theirs.state
         optim.AdamW(0.1).state = ours.state
+    with pytest.warns(match="in group 0"):
+        optim.Muon.like("mlx", groups=[optim.Group("*", optim.AdamW)]).state = theirs.state
 
 
 @both_ways
@@ -423,6 +441,96 @@ def test_a_moment_that_is_switched_off_comes_back(rule, name, off, on, how, tmp_
         second = optimizer
     setattr(second, name, on)
     assert same_bits(flat(second.state), flat(before))
+
+
+def test_a_compiled_step_follows_own_entries_that_come_back_in_another_order():
+    model, optimizer = module(w=mx.ones(2)), optim.SGD(0.5)
+    optimizer.state["stats"] = {"seen": mx.array(0), "best": mx.array(100)}
+    optimizer.state.setdefault("averages", {})["loss"] = 2.5
+    optimizer.state["sum"] = mx.array(1.0)
+
+    def gradients(model):
+        optimizer.state["stats"]["seen"] += 1
+        return ones_for(model)
+
+    step, _ = stepper(optimizer, model, True, gradients)
+    step(), step()
+    optimizer.state = tree_unflatten(sorted(tree_flatten(optimizer.state)))
+    step()
+    own = [optimizer.state[key] for key in ("stats", "averages", "sum")]
+    assert own == [{"seen": 3, "best": 100}, {"loss": 2.5}, 1]
+
+
+def test_a_transaction_undoes_edits_in_place_and_an_assignment():
+    model, optimizer = module(w=mx.ones(2)), optim.SGD(0.5, 0.5)
+    optimizer.update(model, ones_for(model))
+    state = optimizer.state
+    state["tokens"] = mx.array(10)
+    with pytest.raises(KeyError), optimizer.transaction():
+        optimizer.learning_rate *= 0.5
+        state["tokens"] += 5
+        optimizer.state = {}
+        raise KeyError
+    assert state is optimizer.state
+    assert (state["learning_rate"], state["tokens"], state["w"]["v"][0]) == (0.5, 10, 1)
+
+
+def test_a_reset_parameter_gets_no_switched_off_moment_back():
+    model, optimizer = module(w=mx.ones(2)), optim.Adam(amsgrad=True)
+    optimizer.update(model, ones_for(model))
+    optimizer.amsgrad, optimizer.state["w"] = False, {}
+    optimizer.update(model, ones_for(model))
+    optimizer.amsgrad = True
+    assert not optimizer.state["w"]["max_exp_avg_sq"].any()
+
+
+def test_handing_the_state_through_a_function_traces_once_and_keeps_a_captured_step():
+    model, optimizer, runs = module(w=mx.zeros(2)), optim.SGD(1.0, 0.5), []
+    captured, _ = stepper(optimizer, model, compiled=True)
+    captured()
+
+    @mx.compile
+    def step(state):
+        runs.append(1)
+        optimizer.state = state
+        optimizer.apply_gradients({"w": mx.ones(2)}, {"w": mx.ones(2)})
+        return optimizer.state
+
+    for _ in range(6):
+        optimizer.state = step(optimizer.state)
+    captured()
+    assert optimizer.step == 8 and len(runs) <= 2
+
+
+def test_a_compiled_step_follows_new_parts_and_filters_of_a_multi_optimizer():
+    model = module(a=mx.zeros(2), b=mx.zeros(2))
+    multi = optim.MultiOptimizer([optim.SGD(1.0), optim.SGD(10.0)], [lambda path, _: path == "a"])
+    step, _ = stepper(multi, model, compiled=True)
+    step(), step()
+    multi.optimizers = [optim.SGD(100.0), optim.SGD(1000.0)]
+    step(), step()
+    multi.filters = [lambda path, _: path == "b"]
+    step()
+    assert (model.a[0], model.b[0]) == (-1202, -2120)
+
+
+def test_a_compiled_step_follows_the_reordered_state_of_a_part_from_mlx():
+    def run(compiled):
+        model, multi = network(), optim.MultiOptimizer([mlx.optimizers.Adam(0.1)])
+        step, _ = stepper(multi, model, compiled)
+        step(), step()
+        multi.state = tree_unflatten(tree_flatten(multi.state)[::-1])
+        step()
+        return model.parameters()
+
+    assert_alike(run(True), run(False))
+
+
+def test_mlx_state_has_the_form_of_the_parameters():
+    x, ours = {"layer.w": mx.ones(2), "experts": {"0": mx.ones(2)}}, optim.Lion()
+    ours.apply_gradients(x, x)
+    state = ours.mlx_state()
+    assert list(state["layer.w"]) == list(state["experts"]["0"]) == ["m"]
 
 
 def test_mlx_state_keeps_a_16_bit_model_in_16_bits():

@@ -202,7 +202,7 @@ def test_trainable_only_finds_the_modules_in_a_tree_and_needs_a_model():
 def test_a_file_that_would_leave_a_parameter_untrained_is_refused(path, build):
     optimizer, model = trained(build(), network())
     model.layers[0].freeze(keys="weight")
-    optimizer.save(path, model.trainable_parameters())
+    refopt.save(path, optimizer.checkpoint(model.trainable_parameters()))
     with pytest.raises(optim.RecordError, match=r"has trained 'layers\.0\.weight'"):
         (second := build()).load(path, resumed := network(1))
     assert second.step == 0 and same_bits(weights(resumed), weights(network(1)))

@@ -8,10 +8,11 @@ import numpy as np
 import pytest
 
 import refopt
+from tests.mlx_backend import rank_edits
 from tests.mlx_backend import ranks as job
 
 
-def launch(ranks, folder, first, last):
+def launch(ranks, folder, first, last, job=job):
     for stale in folder.glob("rank*.json"):
         stale.unlink()
     launcher = Path(sys.executable).with_name("mlx.launch")
@@ -83,3 +84,12 @@ def test_a_run_resumes_on_other_numbers_of_ranks(tmp_path, expected):
     assert [own["keys"][0] for own in facts] == [[0, 99]] * 2
     alone(tmp_path, range(15, 20))
     assert_same_runs(tmp_path, expected)
+
+
+def test_edits_of_a_sharded_state_match_those_of_a_whole_one(tmp_path):
+    facts = launch(2, tmp_path, 0, 0, rank_edits)
+    refusals = [own.pop("refusal") for own in facts]
+    assert refusals[0] is None and "rank 0 of 2" in refusals[1]
+    for own in facts:
+        for name, weights in own.items():
+            np.testing.assert_allclose(*map(np.concatenate, weights), atol=1e-6, err_msg=name)

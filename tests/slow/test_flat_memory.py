@@ -50,6 +50,19 @@ def layer_subsets(compiled, layers=30):
     return model, optimizer, gradients
 
 
+def frozen_layers(compiled):
+    model = module(layers=[module(w=mx.ones((16, 8))) for _ in range(30)])
+    optimizer = optim.AdamW()
+
+    def gradients(_):
+        for layer in random.sample(model.unfreeze().layers, 1 if compiled else 3):
+            layer.freeze()
+        optimizer.init(model)
+        return model.trainable_parameters()
+
+    return model, optimizer, gradients
+
+
 def row_counts(compiled):
     model, optimizer = module(users=mx.ones((1000, 8)), wares=mx.ones((1000, 8))), optim.AdamW()
 
@@ -83,7 +96,9 @@ def growth_in_megabytes(name, compiled):
 
 
 @pytest.mark.parametrize("way", ["plain", "compiled"])
-@pytest.mark.parametrize("name", ["one_cycle", "momentum_warm_up", "layer_subsets", "row_counts"])
+@pytest.mark.parametrize(
+    "name", ["one_cycle", "momentum_warm_up", "layer_subsets", "frozen_layers", "row_counts"]
+)
 def test_memory_stays_flat(name, way):
     command = [sys.executable, "-m", "tests.slow.test_flat_memory", name, way]
     assert float(subprocess.check_output(command)) < 4  # a leak of 1 kB a step would be that
