@@ -9,7 +9,7 @@ from collections.abc import Iterable, MutableMapping
 from typing import Any
 
 import mlx.core as mx
-from mlx.utils import tree_flatten, tree_map, tree_unflatten
+from mlx.utils import tree_map
 
 from mlx_backend.engine.stepper import Stepper
 from mlx_backend.kernels import device
@@ -20,10 +20,11 @@ from mlx_backend.optimizers.state_view import PACKED, StateArray
 from mlx_backend.optimizers.takeover import warn_of_dialect
 from mlx_backend.state import editing, tree_edits
 from mlx_backend.state.entries import EXTRAS, MOMENT_NAMES, Entries
-from mlx_backend.state.packed_form import adopt_packed
+from mlx_backend.state.flat_keys import flat_place, regrouped
+from mlx_backend.state.packed_form import adopt_packed, as_packed
 from mlx_backend.state.store import COUNTERS, TOTALS
 from mlx_backend.state.switching import SWITCHED_OFF
-from mlx_backend.state.tree_edits import Change, as_array, may_be_state
+from mlx_backend.state.tree_edits import Change, as_array, has_moments, may_be_state
 from mlx_backend.state.undo import UndoneOnError
 from refopt import RecordError
 from refopt.trees import BRANCHES, child_path
@@ -69,9 +70,8 @@ class StateSource(Source):
         return child_path(path, key if path else str(key).removeprefix(ESCAPE))
 
     def _shown_key(self, path: str, key: Any) -> Any:
-        return (
-            f"{ESCAPE}{key}" if not path and (key in (*TOTALS, PLAN) or key in self._own) else key
-        )
+        is_taken = not path and (key in (*TOTALS, PLAN) or key in self._own)
+        return f"{ESCAPE}{key}" if is_taken else key
 
     def contents(self, path: str) -> dict[Any, Any]:
         children = self._store.outline.children.get(path, {})
@@ -157,7 +157,7 @@ class StateSource(Source):
 
     def change(self, path: str, given: dict[Any, Any], removed: list[Any]) -> None:
         outline, node = self._store.outline, self._held.get(path)
-        is_unused = path in outline.children[""].values() and path not in outline.seen
+        is_unused = path not in outline.seen and outline.children[""].get(path) == path
         is_empty = is_unused and not outline.children[path] and not self._arrays(path)
         if is_empty and given and isinstance(node, dict) and not may_be_state(given):
             # An empty dict was taken for a layer without parameters, but is the user's own.
@@ -175,22 +175,21 @@ class StateSource(Source):
     def write(self, path: str, given: dict[Any, Any], removed: list[Any]) -> None:
         self._notice_steps()
         # A change of one key is checked before it is made, and a snapshot for each would be slow.
-        undos = [self._stepper.snapshot()] if not path and len(given) + len(removed) > 1 else []
+        is_one_key = len(given) + len(removed) <= 1
+        undos = [] if path or is_one_key else [self._stepper.snapshot()]
         with device.entered(self._stepper.place), UndoneOnError(*undos):
             if path:
                 holder = self._store.holders.get(path, path)
                 if holder != path and not given and not removed:
                     raise RecordError(f"{path!r} is shared, and its state is held under {holder!r}")
                 self._write_branch(holder, given, removed)
-            elif packed := _packed_form(given):
+            elif packed := as_packed(given.get(PACKED, given)):
                 adopt_packed(self._store, packed)
                 self._shown = {}
-            elif (
-                len(given) == 1 and not removed and (place := _flat_place(*given, *given.values()))
-            ):
+            elif is_one_key and given and (place := flat_place(*given, *given.values())):
                 self._write_branch(place[0], {place[1]: next(iter(given.values()))}, [])
             else:
-                self._write_root(_regrouped(given), removed)
+                self._write_root(regrouped(given), removed)
         self._since = self._store.state["step"]
 
     def _write_root(self, given: dict[Any, Any], removed: list[Any]) -> None:
@@ -202,6 +201,8 @@ class StateSource(Source):
         has_branches = any(
             isinstance(v, BRANCHES) and v and may_be_state(v) for v in given.values()
         )
+        if "step" in removed and has_branches and has_moments(given):
+            raise RecordError('this state has moments but no "step", which says how old they are')
         is_one_array = editing.has_state(self._store, "") or ("step" in given and not has_branches)
         own = {key: v for key, v in given.items() if self._is_own(key, v, is_one_array)}
         rest = {key: v for key, v in given.items() if key not in totals and key not in own}
@@ -255,29 +256,6 @@ class StateSource(Source):
 def _pass_edit_on(source: Any, path: str, key: Any, array: StateArray) -> None:
     if live := source():
         live.edit_in_place(path, key, array)
-
-
-def _packed_form(given: dict[Any, Any]) -> dict[str, Any] | None:
-    forms = (form for form in (given, given.get(PACKED)) if type(form) is dict)
-    packed = next((form for form in forms if form.keys() >= {"layout", *TOTALS}), None)
-    return tree_unflatten(tree_flatten(packed)) if packed is given else packed
-
-
-def _flat_place(key: Any, value: Any) -> tuple[str, str] | None:
-    """The path and the name in a key such as "layer.weight.m", which `mx.load` gives."""
-    path, _, name = str(key).rpartition(".")
-    if hasattr(value, "shape") and path.partition(".")[0] == SWITCHED_OFF:
-        return SWITCHED_OFF, key.partition(".")[2]
-    is_state = path and hasattr(value, "shape") and name in MOMENT_NAMES | EXTRAS
-    return (path, name) if is_state else None
-
-
-def _regrouped(given: dict[Any, Any]) -> dict[Any, Any]:
-    grouped = {key: value for key, value in given.items() if not _flat_place(key, value)}
-    for key in given.keys() - grouped.keys():
-        path, name = _flat_place(key, given[key]) or ("", "")
-        grouped[path] = dict(grouped.get(path, {})) | {name: given[key]}
-    return grouped
 
 
 def _total(name: str, value: Any, present: mx.array) -> mx.array:

@@ -6,7 +6,7 @@ from typing import Any
 
 import mlx.core as mx
 import numpy as np
-from mlx.utils import tree_map
+from mlx.utils import tree_map, tree_unflatten
 
 import refopt
 from mlx_backend.kernels.workarounds import has_value
@@ -15,6 +15,14 @@ from mlx_backend.state.packing import Pack, ParameterInfo
 from mlx_backend.state.store import TOTALS, ParameterState, StateStore, group_of
 from mlx_backend.state.tree_edits import as_array
 from refopt.trees import flatten, naming
+
+
+def as_packed(state: Any) -> dict[str, Any] | None:
+    """The state if it is such a dict, nested again if its keys are flat."""
+    if type(state) is not dict or not state.keys() >= {"layout", *TOTALS}:
+        return None
+    is_flat = any("." in str(key) for key in state)
+    return tree_unflatten(state) if is_flat else state
 
 
 def adopt_packed(store: StateStore, state: dict[str, Any]) -> None:

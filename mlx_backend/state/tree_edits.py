@@ -102,10 +102,14 @@ def apply(
         switching.forget(store, edits.keys() - {change.path})
 
 
+def has_moments(tree: Tree) -> bool:
+    """Whether a leaf of the tree has a moment's name."""
+    return not MOMENT_NAMES.isdisjoint(_keys_of_leaves(tree, None))
+
+
 def may_be_state(tree: Tree) -> bool:
-    """Whether a tree has a moment's name in it, or like a layer without parameters has nothing."""
-    leaves = list(_keys_of_leaves(tree, None))
-    return any(key in MOMENT_NAMES for key in leaves) or not (leaves or tree in ([], ()))
+    """Whether a tree has moments, or like a layer without parameters has only empty dicts."""
+    return has_moments(tree) or not (list(_keys_of_leaves(tree, None)) or tree in ([], ()))
 
 
 def as_array(name: str, value: Any) -> mx.array:

@@ -3,14 +3,14 @@
 import mlx.core as mx
 import numpy as np
 import pytest
-from mlx.utils import tree_unflatten
+from mlx.utils import tree_flatten, tree_unflatten
 
 from tests.mlx_backend import released
 from tests.mlx_backend.helpers import on
 
 
 @pytest.mark.parametrize("device", ["cpu", "metal-simulator"])
-@pytest.mark.parametrize("form", ["checkpoint", "flattened state"])
+@pytest.mark.parametrize("form", ["checkpoint", "flattened state", "still flat", "by update"])
 @pytest.mark.parametrize("name", released.RUNS)
 def test_a_saved_run_goes_on(name, form, device):
     saved = tree_unflatten(list(mx.load(str(released.FOLDER / f"{name}.safetensors")).items()))
@@ -18,8 +18,12 @@ def test_a_saved_run_goes_on(name, form, device):
         optimizer, parameters = released.start(name)
         if form == "checkpoint":
             optimizer.load(released.FOLDER / f"{name}.cbor", parameters)
+        elif form == "by update":
+            optimizer.state.update(saved["state"])
         else:
-            optimizer.state, parameters = saved["state"], saved["before"]
+            flat = dict(tree_flatten(saved["state"]))
+            optimizer.state = flat if form == "still flat" else saved["state"]
+        parameters = parameters if form == "checkpoint" else saved["before"]
         released.train(name, optimizer, parameters, range(3, 5))
     for path, x in parameters.items():
         got, expected = (np.array(a.astype(mx.float32)) for a in (x, saved["after"][path]))

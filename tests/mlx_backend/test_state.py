@@ -312,6 +312,11 @@ def test_a_bad_edit_is_named_and_changes_nothing(edit, words):
     assert same_bits(snapshot(packed(optimizer)), before) and held is optimizer.state["w"]
 
 
+def test_moments_without_a_step_count_are_refused():
+    with pytest.raises(optim.RecordError, match='no "step"'):
+        optim.Lion().state = {"w": {"m": mx.ones(2)}}
+
+
 def test_state_under_other_names_than_the_parameters_is_refused_at_the_step():
     x, source, optimizer = {"w": mx.ones(2)}, optim.Adam(), optim.Adam(0.5)
     source.apply_gradients({"model": x}, {"model": x})
