@@ -101,7 +101,7 @@ class Stepper:
             with UndoneOnError(self.snapshot()):
                 known = self._learn(pairs, gradients, parameters)
                 step = self._started(known, pairs, rates)
-        store.lengths.note_step(known.given)
+        store.epochs.note_step(known.given)
         is_direct = assign and not sharding.shards_state and not known.adapter
         new = step.finish(pairs if is_direct else None)
         if sharding.shards_state:

@@ -3,17 +3,15 @@
 from collections.abc import Iterable, Sequence
 from typing import Any
 
-import mlx.core as mx
-
 from mlx_backend.optimizers.source import Source
 from mlx_backend.optimizers.state_view import PACKED, StateDict
 from mlx_backend.optimizers.whole_update import undoing_all
+from mlx_backend.state.epochs import EPOCH, Epochs
 from mlx_backend.state.store import array_paths
 from mlx_backend.state.undo import UndoneOnError
 from refopt import RecordError
 
 STATES = "states"
-EPOCH = "epoch"  # an array whose length changes whenever a compiled step must trace again
 
 
 class MultiSource(Source):
@@ -22,7 +20,8 @@ class MultiSource(Source):
     def __init__(self) -> None:
         super().__init__()
         self._optimizers: Sequence[Any] = ()
-        self._packed: dict[str, Any] = {STATES: [], EPOCH: mx.zeros(1, mx.bool_)}
+        self._epochs = Epochs()
+        self._packed: dict[str, Any] = {STATES: [], EPOCH: self._epochs.new()}
 
     def show(self, optimizers: Sequence[Any]) -> None:
         """Show the states of these optimizers from now on."""
@@ -32,7 +31,7 @@ class MultiSource(Source):
 
     def force_retrace(self) -> None:
         """Make every compiled step that reads this state trace again."""
-        self._packed[EPOCH] = mx.array([False] * (self._packed[EPOCH].size + 1))
+        self._packed[EPOCH] = self._epochs.new()
 
     @property
     def packed(self) -> dict[str, Any]:

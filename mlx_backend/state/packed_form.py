@@ -11,6 +11,7 @@ from mlx.utils import tree_map, tree_unflatten
 import refopt
 from mlx_backend.kernels.workarounds import has_value
 from mlx_backend.state.editing import note_counts
+from mlx_backend.state.epochs import EPOCH
 from mlx_backend.state.packing import Pack, ParameterInfo
 from mlx_backend.state.store import TOTALS, ParameterState, StateStore, group_of
 from mlx_backend.state.tree_edits import as_array
@@ -29,7 +30,7 @@ def adopt_packed(store: StateStore, state: dict[str, Any]) -> None:
     """Take over such a dict. Of the numbers it brings the rate, as a state of MLX does."""
     state = tree_map(lambda leaf: as_array("", leaf) if hasattr(leaf, "shape") else leaf, state)
     if not has_value(state["layout"]):
-        if state["layout"].shape != store.state["layout"].shape:
+        if EPOCH not in state or state[EPOCH].size != store.state[EPOCH].size:
             raise refopt.RecordError(
                 "inside mx.compile, only this optimizer's latest state can be assigned"
             )
@@ -38,7 +39,7 @@ def adopt_packed(store: StateStore, state: dict[str, Any]) -> None:
         return
     if _has_the_same_packs(store, state):
         store.state.update(tree_map(lambda _, new: new, _packs_of(store.state), state))
-        store.renew_layout()
+        store.state.update({"layout": state["layout"], EPOCH: store.epochs.present()})
     else:
         store.rebuild(store.settings, _read_states(state, store.settings))
     if not has_value(store.state["numbers"]):  # a compiled function has left its own behind
@@ -60,7 +61,7 @@ def _has_the_same_packs(store: StateStore, state: dict[str, Any]) -> bool:
     )
     is_settled = not state.get("edited") and not store.state["edited"] and "edited" in state
     text = np.asarray(state["layout"]).tobytes()
-    return is_settled and given == own and text.startswith(store.layout_text)
+    return is_settled and given == own and text == store.layout_text
 
 
 def _read_states(state: dict[str, Any], settings: refopt.Optimizer) -> list[ParameterState]:

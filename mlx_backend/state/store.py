@@ -1,8 +1,7 @@
 """The dict that holds all arrays of an optimizer, and the layout that says what its arrays are.
 
 A user's `mx.compile(step, inputs=state, outputs=state)` holds on to that dict, so it is only ever
-changed in place. It keeps its compiled graph for as long as the shapes of the arrays stay the
-same, so every change that the graph should see gives `state["layout"]` a length it never had.
+changed in place. Every other change that its graph should see starts a new epoch.
 """
 
 import itertools
@@ -18,8 +17,8 @@ from mlx.utils import tree_flatten, tree_map
 
 import refopt
 from mlx_backend.kernels import device
+from mlx_backend.state.epochs import EPOCH, Epochs
 from mlx_backend.state.fields import RESIDUAL, Fields
-from mlx_backend.state.lengths import LayoutLengths
 from mlx_backend.state.members import Member
 from mlx_backend.state.numbers import vectors_of
 from mlx_backend.state.outline import Outline
@@ -52,6 +51,7 @@ class StateStore:
       takes no empty array;
     - `numbers`: the vectors of `mlx_backend.state.numbers`;
     - `layout`: the members of the packs, as compressed JSON;
+    - `epoch`: see `mlx_backend.state.epochs`;
     - `edited[path]`: what a user has put in place of a parameter's state, until it is packed;
     - `own`, if there are any: the entries that a user has added under keys of their own.
 
@@ -76,7 +76,7 @@ class StateStore:
         self.complex_paths: frozenset[str] = frozenset()
         self.holders: dict[str, str] = {}
         self.names: dict[Pack, str] = {}
-        self.lengths = LayoutLengths()
+        self.epochs = Epochs()
         self.counts_agree, self.may_lag = True, False
         self.rebuild(settings, [])
         self.is_new = True
@@ -132,6 +132,7 @@ class StateStore:
         self.state.update(counts=counts, packs=arrays, edited={})
         layout = [[[pack.members] for pack in packs] for _, _, packs in step_groups]
         self.layout_text = zlib.compress(json.dumps(layout).encode(), 1)
+        self.state["layout"] = mx.array(np.frombuffer(self.layout_text, np.uint8))
         self._outline_parameters()
         self.force_retrace()
         self.generation = object()
@@ -153,18 +154,11 @@ class StateStore:
 
     def force_retrace(self) -> None:
         """Make every compiled step that reads this state trace again."""
-        self.lengths.take_new(len(self.layout_text))
-        self.renew_layout()
+        self.state[EPOCH] = self.epochs.new()
 
     def trace_for(self, paths: frozenset[str]) -> None:
         """Make a compiled step use a trace that was made for just these trainable parameters."""
-        self.lengths.take_for(paths, len(self.layout_text))
-        self.renew_layout()
-
-    def renew_layout(self) -> None:
-        """Make `state["layout"]` anew, at its present length."""
-        text = self.layout_text.ljust(self.lengths.present)
-        self.state["layout"] = mx.array(np.frombuffer(text, np.uint8))
+        self.state[EPOCH] = self.epochs.for_trainable(paths)
 
     def let_counts_part(self) -> None:
         """Take note that only some parameters of a step group are about to step."""
@@ -195,7 +189,7 @@ class StateStore:
         def undo() -> None:
             # Routes that were made meanwhile may run again, so what they have noted still holds.
             may_lag, counts_agree = self.may_lag, self.counts_agree
-            has_traced = self.state["layout"].size != state["layout"].size
+            has_traced = self.state[EPOCH].size != state[EPOCH].size
             vars(self).update(attributes)
             self.may_lag |= may_lag
             self.counts_agree &= counts_agree
