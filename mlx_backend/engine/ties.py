@@ -4,6 +4,7 @@ import contextlib
 import gc
 import operator
 from collections import defaultdict
+from itertools import compress
 from typing import Any
 
 import mlx.core as mx
@@ -40,11 +41,16 @@ def live_modules() -> list[mlx.nn.Module]:
     is_frozen = gc.get_freeze_count() > FROZEN_BY_PYTHON
     if is_frozen:
         gc.unfreeze()  # or `get_objects` would leave out all that `gc.freeze` has seen
-    # `isinstance` would run the code of every proxy object in the process.
-    modules = [o for o in gc.get_objects() if issubclass(type(o), mlx.nn.Module)]
+    # A process that has imported PyTorch has a million objects, so no Python runs for each.
+    objects, kinds = gc.get_objects(), set(map(id, _with_subclasses(mlx.nn.Module)))
+    modules = list(compress(objects, map(kinds.__contains__, map(id, map(type, objects)))))
     if is_frozen:
         gc.freeze()
     return modules
+
+
+def _with_subclasses(kind: type) -> list[type]:
+    return [kind, *(below for own in kind.__subclasses__() for below in _with_subclasses(own))]
 
 
 def _shared_in_the_model(leaves: dict[str, Any]) -> list[list[str]]:
