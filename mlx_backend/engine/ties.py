@@ -50,7 +50,8 @@ def live_modules() -> list[mlx.nn.Module]:
 
 
 def _with_subclasses(kind: type) -> list[type]:
-    return [kind, *(below for own in kind.__subclasses__() for below in _with_subclasses(own))]
+    direct: list[type] = kind.__subclasses__()
+    return [kind, *(below for own in direct for below in _with_subclasses(own))]
 
 
 def _shared_in_the_model(leaves: dict[str, Any]) -> list[list[str]]:
