@@ -1,5 +1,7 @@
 """What the backend's tests share."""
 
+import itertools
+import sys
 from contextlib import contextmanager
 
 import mlx.core as mx
@@ -76,3 +78,22 @@ def module(**arrays):
 def packed(optimizer):
     """The arrays that the optimizer really holds, and that `mx.eval` finds in its state."""
     return dict.__getitem__(optimizer.state, PACKED)
+
+
+def interrupted(action, line, error=KeyboardInterrupt, folder=""):
+    """Whether the action got as far as this one of the folder's lines, where it is interrupted."""
+    lines, previous = itertools.count(), sys.gettrace()
+
+    def trace(frame, event, _):
+        if event == "line" and next(lines) == line:
+            raise error
+        return trace if frame.f_code.co_filename.startswith(folder) else None
+
+    sys.settrace(trace)
+    try:
+        action()
+    except error:
+        return True
+    finally:
+        sys.settrace(previous)
+    return False

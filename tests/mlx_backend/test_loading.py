@@ -15,7 +15,7 @@ from mlx_backend.kernels.dtypes import from_file, from_numpy, to_numpy
 from refopt import storage
 from refopt.arrays import dtype_named
 from tests.mlx_backend import peaks
-from tests.mlx_backend.helpers import module, ones_for
+from tests.mlx_backend.helpers import interrupted, module, ones_for
 from tests.support import same_bits
 
 BACKEND = str(Path(optim.__file__).parent)
@@ -53,25 +53,6 @@ def test_a_large_state_is_converted_whole(saved, own):
     assert same_bits(after.residual, before.residual) and after.residual.any()
 
 
-def interrupted(action, line, error):
-    """Whether the action got as far as this one of the backend's lines, where it is interrupted."""
-    lines, previous = itertools.count(), sys.gettrace()
-
-    def trace(frame, event, _):
-        if event == "line" and next(lines) == line:
-            raise error
-        return trace if frame.f_code.co_filename.startswith(BACKEND) else None
-
-    sys.settrace(trace)
-    try:
-        action()
-    except error:
-        return True
-    finally:
-        sys.settrace(previous)
-    return False
-
-
 def single(rate):
     return optim.Adam(rate)
 
@@ -94,7 +75,7 @@ def test_an_interrupt_at_any_line_leaves_a_load_done_or_not_done(tmp_path, build
     (new, old), outcomes = runs, []
     for line in itertools.count():
         (optimizer := build(2 / 8)).restore(old, model)
-        if not interrupted(lambda: optimizer.load(tmp_path / "1", model), line, error):
+        if not interrupted(lambda: optimizer.load(tmp_path / "1", model), line, error, BACKEND):
             break
         outcomes.append(same_bits(now := optimizer.checkpoint(model), new))
         assert outcomes[-1] or same_bits(now, old), line

@@ -2,14 +2,13 @@
 
 import gc
 import itertools
-import sys
 
 import mlx.core as mx
 import mlx.optimizers
 import pytest
 
 import mlx_backend as optim
-from tests.mlx_backend.helpers import module, on, ones_for, snapshot, stepper
+from tests.mlx_backend.helpers import interrupted, module, on, ones_for, snapshot, stepper
 from tests.support import same_bits
 
 
@@ -175,26 +174,6 @@ def test_watching_for_skips_evaluates_no_recent_step(monkeypatch):
 class Overriding(optim.SGD):
     def apply_gradients(self, gradients, parameters):
         return super().apply_gradients(gradients, parameters)
-
-
-def interrupted(action, line):
-    """Whether the action came to its line with this number, where Ctrl-C then arrived."""
-    lines = itertools.count()
-
-    def trace(frame, event, _):
-        if event == "line" and next(lines) == line:
-            raise KeyboardInterrupt
-        return trace
-
-    previous = sys.gettrace()
-    sys.settrace(trace)
-    try:
-        action()
-    except KeyboardInterrupt:
-        return True
-    finally:
-        sys.settrace(previous)
-    return False
 
 
 @pytest.mark.parametrize(
