@@ -11,6 +11,7 @@ from refopt.arrays import Array
 from refopt.configuration import Configuration, Dialects
 from refopt.validation import NonNegative, Positive
 
+LIMITS = ("max_grad_norm", "max_tensor_norm", "max_grad_value")
 LARGEST_NORM = 2.0**64  # from here on, its square overflows float32
 
 
@@ -44,7 +45,7 @@ class Clipping(Configuration):
     @property
     def limits(self) -> list[float]:
         """The limits that are set."""
-        limits = (self.max_grad_norm, self.max_tensor_norm, self.max_grad_value)
+        limits = (getattr(self, name) for name in LIMITS)
         return [limit for limit in limits if limit is not None]
 
     @property

@@ -18,9 +18,7 @@ from mlx_backend.state.fields import Fields
 from mlx_backend.state.moments import Moments
 from mlx_backend.state.numbers import Numbers, places
 from refopt.arrays import Shape
-from refopt.clipping import LARGEST_NORM
-
-LIMITS = ("max_grad_norm", "max_tensor_norm", "max_grad_value")
+from refopt.clipping import LARGEST_NORM, LIMITS
 
 
 class Hidden(enum.Enum):

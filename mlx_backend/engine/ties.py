@@ -41,7 +41,7 @@ def live_modules() -> list[mlx.nn.Module]:
     is_frozen = gc.get_freeze_count() > FROZEN_BY_PYTHON
     if is_frozen:
         gc.unfreeze()  # or `get_objects` would leave out all that `gc.freeze` has seen
-    # A process that has imported PyTorch has a million objects, so no Python runs for each.
+    # Importing PyTorch makes hundreds of thousands of objects, so no Python runs for each.
     objects, kinds = gc.get_objects(), set(map(id, _with_subclasses(mlx.nn.Module)))
     modules = list(compress(objects, map(kinds.__contains__, map(id, map(type, objects)))))
     if is_frozen:

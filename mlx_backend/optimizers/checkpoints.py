@@ -9,7 +9,6 @@ import mlx.core as mx
 import numpy as np
 
 import refopt
-from mlx_backend.engine.step import LIMITS
 from mlx_backend.engine.stepper import Stepper
 from mlx_backend.kernels import device
 from mlx_backend.kernels.dtypes import from_numpy
@@ -23,6 +22,7 @@ from mlx_backend.state.store import COUNTERS, ParameterState, group_of
 from refopt import Checkpoint, RecordError
 from refopt.arrays import Array
 from refopt.checkpoint import Slot, rule_finder
+from refopt.clipping import LIMITS
 from refopt.records.extras import MlxArray, mapped
 
 

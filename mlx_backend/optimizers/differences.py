@@ -4,13 +4,13 @@ import mlx.core as mx
 import numpy as np
 
 import refopt
-from mlx_backend.engine.step import LIMITS
 from mlx_backend.optimizers.checkpoints import settings_after
 from mlx_backend.optimizers.hyperparameters import Hyperparameters
 from mlx_backend.optimizers.settings import RATE, numbers_in, with_number
 from mlx_backend.state.packing import ParameterInfo
 from mlx_backend.state.store import group_of
 from refopt import Checkpoint
+from refopt.clipping import LIMITS
 
 
 def warning_about(hyperparameters: Hyperparameters, saved: Checkpoint) -> str | None:

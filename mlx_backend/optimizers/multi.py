@@ -170,8 +170,7 @@ class MultiOptimizer(SavesRuns, mlx.optimizers.Optimizer):
             rates = self._rates_ahead() or rates
         if rates[0]:
             ratios = [float(rate) / float(rates[0]) for rate in rates]
-            is_known = self._ratios and len(ratios) == len(self._ratios)
-            if not (is_known and np.allclose(ratios, self._ratios or (), rtol=1e-6, atol=0)):
+            if not (self._ratios and np.allclose(ratios, self._ratios, rtol=1e-6, atol=0)):
                 self._ratios = ratios  # and not when they have only been rounded
         return self._ratios is not None or not any(rates)
 

@@ -10,6 +10,7 @@ import numpy as np
 import refopt
 from mlx_backend.engine.update import Coefficients, Scalars, Update, implements
 from mlx_backend.kernels.norms import root
+from mlx_backend.kernels.sums import LONGEST
 from mlx_backend.kernels.workarounds import fusion_barrier, kernel_input
 from mlx_backend.optimizers.base import RuleOptimizer
 from mlx_backend.optimizers.hyperparameters import Number
@@ -23,8 +24,8 @@ from mlx_backend.state.moments import Moments
 from mlx_backend.state.numbers import Numbers
 
 # Sums and matrix products add along an axis one by one, which costs digits if it is long.
-# A matrix with a side beyond LONG is therefore cut into blocks, whose results are added.
-LONG, BLOCK = 16384, 4096
+# A matrix with a side beyond LONGEST is therefore cut into blocks, whose results are added.
+BLOCK = 4096
 
 
 @implements(refopt.Muon)
@@ -95,7 +96,7 @@ def _in_blocks(d: mx.array) -> mx.array:
     batch, rows, columns = d.shape
     side, length = sorted((rows, columns))
     # Blocks at least as long as the short side have Gram matrices no larger than themselves.
-    count = math.ceil(length / max(BLOCK, side)) if length > LONG else 1
+    count = math.ceil(length / max(BLOCK, side)) if length > LONGEST else 1
     if missing := -length % count:
         d = mx.pad(d, [(0, 0), (0, missing * (rows > columns)), (0, missing * (rows <= columns))])
     if rows > columns:
