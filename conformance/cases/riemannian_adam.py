@@ -2,9 +2,9 @@
 
 import refopt
 from conformance.cases.adam import LOUD
-from conformance.cases.manifolds import MANIFOLDS, rough_on_each
 from conformance.protocol.case import Case
 from conformance.suite import battery
+from conformance.suite.manifolds import MANIFOLDS, rough_on_each
 from conformance.suite.mistakes import mistakes_in
 from conformance.suite.recipes import Recipes, generator, slug
 

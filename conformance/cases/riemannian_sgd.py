@@ -1,9 +1,9 @@
 """Cases and mistakes for Riemannian SGD."""
 
 import refopt
-from conformance.cases.manifolds import MANIFOLDS, rough_on_each
 from conformance.protocol.case import Case
 from conformance.suite import battery
+from conformance.suite.manifolds import MANIFOLDS, rough_on_each
 from conformance.suite.mistakes import mistakes_in
 from conformance.suite.recipes import Recipes, slug
 
