@@ -8,7 +8,7 @@ import ml_dtypes  # noqa: F401  (cases name their dtype, and this teaches NumPy 
 from refopt.arrays import Array
 
 # Raise this whenever an expected value or a tolerance of an existing case changes.
-SPEC_VERSION = 1
+SPEC_VERSION = 2
 
 Request = dict[str, Any]
 Reply = dict[str, Any]

@@ -12,6 +12,7 @@ import pytest
 from conformance.checking import runner
 from conformance.checking.diagnosis import diagnose
 from conformance.checking.identify import identify
+from conformance.protocol.case import SPEC_VERSION
 from conformance.protocol.requests import in_dialect
 from conformance.targets.mlx_optimizers import MLXTarget
 from conformance.targets.reference import ReferenceTarget
@@ -58,7 +59,7 @@ def test_the_default_check_prints_the_device_and_writes_counts(tmp_path, capsys)
         4,
         0,
         0,
-        1,
+        SPEC_VERSION,
     ]
 
 
