@@ -70,6 +70,6 @@ def floored(divisor: Array) -> Array:
     return np.where(divisor < LEAST_DIVISOR, LEAST_DIVISOR, divisor)
 
 
-def ratio(a: Array, b: Array, at_zero: float) -> Array:
+def ratio(a: Array | float, b: Array, at_zero: float) -> Array:
     """a / b, and the limit `at_zero` where b is 0."""
     return np.where(b == 0, at_zero, a / np.where(b == 0, 1.0, b))

@@ -56,7 +56,7 @@ MISTAKES = [
         ),
     ),
     *mistakes_in(
-        PoincareBall.add,
+        PoincareBall.mobius_add,
         (
             "ball-addition-reversed",
             "Möbius addition has its operands exchanged.",

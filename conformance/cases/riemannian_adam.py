@@ -26,7 +26,7 @@ MISTAKES = mistakes_in(
         "radam-euclidean-norm",
         "The second moment uses the Euclidean norm and not the manifold's.",
         "manifold.inner(x, r, r)",
-        "type(manifold).__base__.inner(manifold, x, r, r)",
+        "type(manifold).__mro__[-5].inner(manifold, x, r, r)",
     ),
     (
         "radam-inner-sums-one-factor",

@@ -1,6 +1,7 @@
 """The Lorentz model. As in the reference, every map works on the spatial coordinates."""
 
 import math
+from typing import Self
 
 import mlx.core as mx
 
@@ -8,31 +9,44 @@ import refopt
 from mlx_backend.kernels.norms import root
 from mlx_backend.kernels.sums import total
 from mlx_backend.kernels.workarounds import kernel_input
-from mlx_backend.manifolds.manifold import Manifold
-from mlx_backend.manifolds.vectors import dot, norm, per_point, ratio
+from mlx_backend.manifolds.hyperbolic import (
+    Hyperbolic,
+    Size,
+    multiplied,
+    spatial_centroid,
+    square_root,
+)
+from mlx_backend.manifolds.vectors import bounded, dot, norm, per_point, ratio
 from refopt.arrays import Shape
 
 
-class Lorentz(Manifold):
-    """`refopt.Lorentz` on MLX, with the arguments `k` and `max_radius`."""
+class Lorentz(Hyperbolic):
+    """`refopt.Lorentz` on MLX. If `k` is an array, every map has a gradient for it."""
 
     SPEC = refopt.Lorentz
+    SIZE = "k"
+
+    def __init__(self, k: Size = SPEC.k, max_radius: float = SPEC.max_radius) -> None:
+        super().__init__(k, max_radius=max_radius)
+
+    def with_curvature(self, curvature: mx.array) -> Self:
+        return self._with_size(1 / curvature)
 
     @property
     def _k(self) -> mx.array:
-        return kernel_input(self.spec.k)
+        return kernel_input(self.k)
+
+    @property
+    def _radius(self) -> mx.array:
+        return kernel_input(square_root(self.k))
 
     def _time(self, s: mx.array) -> mx.array:
         return mx.sqrt(self._k + dot(s, s))
 
     def _shrink(self, length: mx.array) -> mx.array:
         """What takes a spatial part of this length to within `max_radius`."""
-        limit = kernel_input(math.sqrt(self.spec.k) * math.sinh(self.spec.max_radius))
+        limit = kernel_input(square_root(self.k) * math.sinh(self.spec.max_radius))
         return limit / mx.maximum(length, limit)
-
-    def _point(self, s: mx.array) -> mx.array:
-        s = s * per_point(self._shrink(norm(s)))
-        return _with_first(self._time(s), s)
 
     def _tangent(self, s: mx.array, u: mx.array) -> mx.array:
         return _with_first(dot(s, u) / self._time(s), u)
@@ -45,7 +59,7 @@ class Lorentz(Manifold):
 
     def _chord(self, s: mx.array, t: mx.array) -> mx.array:
         """⟨y − x, y − x⟩. Directions have no gradient at the origin, so near it they are unused."""
-        k, root_k = self._k, kernel_input(math.sqrt(self.spec.k))
+        k, root_k = self._k, self._radius
         x0, y0, a, b = self._time(s), self._time(t), norm(s), norm(t)
         in_ball = t / (root_k + y0) - s / (root_k + x0)
         near = dot(in_ball, in_ball) * (root_k + x0) * (root_k + y0)
@@ -59,7 +73,9 @@ class Lorentz(Manifold):
         return t - s - self._chord(s, t) / (2 * self._k) * s
 
     def project(self, x: mx.array) -> mx.array:
-        return self._point(_space(x))
+        s = bounded(_space(x))
+        s = s * per_point(self._shrink(norm(s)))
+        return _with_first(self._time(s), s)
 
     def project_tangent(self, x: mx.array, u: mx.array) -> mx.array:
         return self._projected(_space(x), -_first(u), _space(u))
@@ -83,15 +99,25 @@ class Lorentz(Manifold):
 
     def _geodesic(self, length: mx.array) -> tuple[mx.array, mx.array]:
         """exp(x, u) is the first times x plus the second times u, if u has this length."""
-        length = length * kernel_input(1 / math.sqrt(self.spec.k))
+        length = length * kernel_input(1 / square_root(self.k))
         angle = mx.minimum(length, kernel_input(2 * self.spec.max_radius))
         sinh = mx.sinh(angle)
         return mx.sqrt(1 + sinh * sinh), ratio(sinh, length, 1)
 
     def exp(self, x: mx.array, u: mx.array) -> mx.array:
-        s, u = _space(x), _space(u)
+        s, u = _space(x), bounded(_space(u))
         of_s, of_u = self._geodesic(root(self._inner(s, u, u)))
-        return self._point(of_s * s + of_u * u)
+        return self.project(of_s * s + of_u * u)
+
+    def exp0(self, u: mx.array) -> mx.array:
+        u = bounded(_space(u))
+        return self.project(self._geodesic(norm(u))[1] * u)
+
+    def decay_gradient(self, x: mx.array) -> mx.array:
+        sinh = root(_spatial_dot(x, x) / self._k)
+        cosh = mx.sqrt(1 + sinh * sinh)
+        angle = mx.log1p(sinh + sinh * sinh / (1 + cosh))  # a generated kernel has no arcsinh
+        return _space(x) * per_point(ratio(angle, sinh * cosh, 1))
 
     def gradient_and_square(self, x: mx.array, g: mx.array) -> tuple[mx.array, mx.array]:
         """The first coordinate of this gradient is wrong. No map reads it."""
@@ -147,19 +173,47 @@ class Lorentz(Manifold):
     def _angle(self, s: mx.array, t: mx.array) -> mx.array:
         return 2 * mx.arcsinh(root(self._chord(s, t) / (4 * self._k)))
 
+    def log0(self, x: mx.array) -> mx.array:
+        sinh = norm(_space(x)) / self._radius
+        return _space(x) * ratio(mx.arcsinh(sinh), sinh, 1)
+
     def distance(self, x: mx.array, y: mx.array) -> mx.array:
-        return kernel_input(math.sqrt(self.spec.k)) * self._angle(x[..., 1:], y[..., 1:]).squeeze(
-            -1
-        )
+        return self._radius * self._angle(x[..., 1:], y[..., 1:]).squeeze(-1)
+
+    def _in_unit_ball(self, x: mx.array) -> tuple[mx.array, mx.array]:
+        divisor = self._radius + self._time(x[..., 1:])
+        return x[..., 1:] / divisor, 2 * self._radius / divisor
+
+    def to_ball(self, x: mx.array) -> mx.array:
+        """The same point in `PoincareBall(c=1 / k)`, which has one coordinate less."""
+        return self._radius * self._in_unit_ball(x)[0]
+
+    def _sinh_to_hyperplane(self, x: mx.array, p: mx.array, a: mx.array) -> mx.array:
+        s, t, a = p[..., 1:], x[..., 1:], a[..., 1:]
+        length = self._radius * root(self._inner(s, a, a))
+        return ratio(self._inner(s, self._toward(s, t), a), length, 0)
+
+    def mobius_add(self, x: mx.array, y: mx.array) -> mx.array:
+        s, t, radius = _space(x), _space(y), self._radius
+        rise = dot(t - s, t + s) / (self._time(t) + self._time(s))
+        share = (rise + self._chord(-s, t) / (2 * radius)) / (radius + self._time(s))
+        return self.project(s + t + share * s)
+
+    def mobius_matvec(self, m: mx.array, x: mx.array) -> mx.array:
+        return self.exp0(_after_zero(multiplied(m, self.log0(x)[..., 1:])))
+
+    def centroid(self, x: mx.array, weights: mx.array | None = None) -> mx.array:
+        return self.project(spatial_centroid(_space(x), weights, self._k))
 
     def contains(self, x: mx.array) -> mx.array:
         slack = self.spec.SLACK
-        limit = math.sqrt(self.spec.k) * math.cosh(self.spec.max_radius) * (1 + slack)
+        limit = self._radius * math.cosh(self.spec.max_radius) * (1 + slack)
         error = mx.abs(x[..., 0] / self._time(x[..., 1:]).squeeze(-1) - 1)
         return (error <= slack) & (x[..., 0] <= limit)
 
     def random(self, shape: Shape, key: mx.array | None = None) -> mx.array:
-        return self.project(mx.random.normal(shape, key=key) * math.sqrt(self.spec.k / shape[-1]))
+        self.check_shape(tuple(shape))
+        return self.project(mx.random.normal(shape, key=key) * self._radius / math.sqrt(shape[-1]))
 
     def stabilize(self, x: mx.array, v: mx.array) -> tuple[mx.array, mx.array]:
         x = self.project(x)
@@ -174,6 +228,10 @@ def _is_first(a: mx.array) -> mx.array:
 def _space(a: mx.array) -> mx.array:
     """The spatial coordinates, after a zero in place of the first."""
     return mx.where(_is_first(a), 0, a)
+
+
+def _after_zero(s: mx.array) -> mx.array:
+    return mx.concatenate([mx.zeros((*s.shape[:-1], 1)), s], axis=-1)
 
 
 def _first(a: mx.array) -> mx.array:

@@ -1,45 +1,85 @@
 """What every manifold offers. `refopt.Manifold` says what each map means."""
 
+import functools
+from collections.abc import Callable
 from typing import Any, ClassVar, Self
 
 import mlx.core as mx
 
 import refopt
+from mlx_backend.kernels.dtypes import widened
 from mlx_backend.kernels.sums import total
 from mlx_backend.kernels.workarounds import refuse_traced
-from mlx_backend.manifolds.vectors import per_point
+from mlx_backend.manifolds.vectors import bounded, per_point
 from refopt.arrays import Shape
+from refopt.manifolds.manifold import MAPS
+
+# What a step calls. A manifold may have faster forms of these than the maps give.
+SHORTCUTS = ("gradient_and_square", "move", "follow")
 
 
 class Manifold:
     """A manifold's maps on MLX arrays. The arguments are those of its counterpart in `refopt`.
 
-    `distance`, `exp` and `log` are differentiable, also where two points coincide.
+    The maps are differentiable, also where two points coincide. They compute in float32 and return
+    that, even for 16-bit arguments. An optimizer calls the maps that a subclass overrides.
 
     Attributes:
-        spec: That counterpart, which holds the settings.
+        SPEC: The class of the counterpart. A manifold of your own need not have one.
+        POINT_AXES: How many of an array's last axes one point takes.
+        spec: The counterpart, which holds the settings.
     """
 
     SPEC: ClassVar[type[refopt.Manifold]]
-    spec: Any
+    POINT_AXES: ClassVar[int] = 1
+    spec: Any = None
 
     def __init__(self, *args: Any, **settings: Any) -> None:
-        self._check_constant(*args, *settings.values())
-        self.spec = self.SPEC(*args, **settings)
+        for value in (*args, *settings.values()):
+            refuse_traced(f"a setting of {type(self).__name__}", value)
+        if args or settings or hasattr(self, "SPEC"):
+            vars(self)["spec"] = self.SPEC(*args, **settings)
 
-    @classmethod
-    def _check_constant(cls, *settings: Any) -> None:
-        for value in settings:
-            refuse_traced(f"a setting of {cls.__name__}", value)
+    def __init_subclass__(cls, **kwargs: Any) -> None:
+        super().__init_subclass__(**kwargs)
+        if "SPEC" in vars(cls):
+            cls.POINT_AXES = cls.SPEC.POINT_AXES
+        for name in MAPS & vars(cls).keys():
+            setattr(cls, name, _in_float32(vars(cls)[name]))
+        # A shortcut knows nothing of the maps that a later class has overridden.
+        for name in SHORTCUTS:
+            latest = next(kind for kind in cls.__mro__ if {name, *MAPS} & vars(kind).keys())
+            if name not in vars(latest):
+                setattr(cls, name, vars(Manifold)[name])
 
     @classmethod
     def like(cls, dialect: str, /, *args: Any, **settings: Any) -> Self:
-        """The manifold with a library's retraction and margin."""
-        cls._check_constant(*args, *settings.values())
-        return cls(**cls.SPEC.like(dialect, *args, **settings).settings())
+        """The manifold with a library's retraction and margin. What you pass overrides them."""
+        given = dict(zip(cls.SPEC.__match_args__, args, strict=False)) | settings
+        row = cls.SPEC.like(dialect).non_defaults()
+        return cls(*args, **{name: row[name] for name in row.keys() - given.keys()}, **settings)
 
     def __repr__(self) -> str:
-        return repr(self.spec)
+        names = self.spec.settings() if self.spec else ()
+        return f"{type(self).__name__}({', '.join(f'{k}={getattr(self, k)!r}' for k in names)})"
+
+    def __getattr__(self, name: str) -> Any:
+        if self.spec is None or name not in self.spec.settings():
+            raise AttributeError(f"{type(self).__name__} has no attribute {name!r}")
+        return getattr(self.spec, name)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name in (*MAPS, *SHORTCUTS, "spec") or (self.spec and name in self.spec.settings()):
+            raise AttributeError(f"a manifold's {name} is fixed: make another one, or a subclass")
+        super().__setattr__(name, value)
+
+    def check_constant(self) -> None:
+        """Raise if `spec` does not have the settings for good, as an optimizer needs it to."""
+
+    def check_shape(self, shape: Shape) -> None:
+        """Raise unless an array of this shape can hold points."""
+        if self.spec:
+            self.spec.check_shape(shape)
 
     def project(self, x: mx.array) -> mx.array:
         """The point of the manifold that stands for any array x."""
@@ -55,7 +95,19 @@ class Manifold:
 
     def inner(self, x: mx.array, u: mx.array, v: mx.array) -> mx.array:
         """The inner product at x. The point's axes are kept, with length 1."""
-        return total(u * v, tuple(range(-self.spec.POINT_AXES, 0)))
+        return total(u * v, tuple(range(-self.POINT_AXES, 0)))
+
+    def bounded_gradient(self, x: mx.array, g: mx.array) -> mx.array:
+        """g, scaled down at each point where it is too large for a step in float32."""
+        return bounded(g, self.POINT_AXES) if self.POINT_AXES else g
+
+    def decay_gradient(self, x: mx.array) -> mx.array:
+        """The gradient of what weight decay lowers."""
+        return x
+
+    def squared_lengths(self, x: mx.array, u: mx.array) -> mx.array:
+        """What an adaptive rule averages in place of u²."""
+        return self.inner(x, u, u)
 
     def retract(self, x: mx.array, u: mx.array) -> mx.array:
         """A cheap stand-in for `exp` that agrees with it to first order."""
@@ -93,7 +145,7 @@ class Manifold:
     def gradient_and_square(self, x: mx.array, g: mx.array) -> tuple[mx.array, mx.array]:
         """The Riemannian gradient r as `move` and `transport` need it, and inner(x, r, r)."""
         r = self.riemannian_gradient(x, g)
-        return r, self.inner(x, r, r)
+        return r, self.squared_lengths(x, r)
 
     def move(self, x: mx.array, v: mx.array, scale: mx.array) -> tuple[mx.array, mx.array]:
         """The retraction of scale · v, with one scale per point, and v carried there."""
@@ -105,9 +157,27 @@ class Manifold:
         return self.move(x, self.gradient_and_square(x, g)[0], scale)[0]
 
 
+def _in_float32(method: Callable[..., Any]) -> Callable[..., Any]:
+    @functools.wraps(method)
+    def widening(manifold: Manifold, *arrays: Any, **named: Any) -> Any:
+        return method(manifold, *map(_widen, arrays), **{k: _widen(a) for k, a in named.items()})
+
+    return widening
+
+
+def _widen(value: Any) -> Any:
+    return widened(value) if isinstance(value, mx.array) else value
+
+
+for _name in MAPS & vars(Manifold).keys():
+    setattr(Manifold, _name, _in_float32(vars(Manifold)[_name]))
+
+
 def counterpart(spec: refopt.Manifold) -> Manifold:
     """The backend's manifold with the settings of this one."""
-    kind = next(kind for kind in Manifold.__subclasses__() if kind.SPEC is type(spec))
+    from mlx_backend import manifolds
+
+    kind = getattr(manifolds, type(spec).__name__)
     return kind(**spec.settings())
 
 

@@ -1,25 +1,43 @@
 """The Poincaré ball."""
 
 import math
+from typing import Self
 
 import mlx.core as mx
 
 import refopt
 from mlx_backend.kernels.norms import root
 from mlx_backend.kernels.workarounds import kernel_input
-from mlx_backend.manifolds.manifold import Manifold
-from mlx_backend.manifolds.vectors import dot, norm, per_point, ratio
+from mlx_backend.manifolds.hyperbolic import (
+    Hyperbolic,
+    Size,
+    multiplied,
+    spatial_centroid,
+    square_root,
+)
+from mlx_backend.manifolds.vectors import bounded, dot, norm, per_point, ratio
 from refopt.arrays import Shape
 
 
-class PoincareBall(Manifold):
-    """`refopt.PoincareBall` on MLX, with the arguments `c` and `margin`."""
+class PoincareBall(Hyperbolic):
+    """`refopt.PoincareBall` on MLX. If `c` is an array, every map has a gradient for it."""
 
     SPEC = refopt.PoincareBall
+    SIZE = "c"
+
+    def __init__(self, c: Size = SPEC.c, margin: float = SPEC.margin) -> None:
+        super().__init__(c, margin=margin)
+
+    def with_curvature(self, curvature: mx.array) -> Self:
+        return self._with_size(curvature)
 
     @property
     def _c(self) -> mx.array:
-        return kernel_input(self.spec.c)
+        return kernel_input(self.c)
+
+    @property
+    def _radius(self) -> mx.array:
+        return kernel_input(1 / square_root(self.c))
 
     def _dot(self, a: mx.array, b: mx.array) -> mx.array:
         """c⟨a, b⟩: the product in the ball of radius 1."""
@@ -37,6 +55,7 @@ class PoincareBall(Manifold):
         )
 
     def project(self, x: mx.array) -> mx.array:
+        x = bounded(x)
         return x * per_point(self._shrink(self._dot(x, x)))
 
     def project_tangent(self, x: mx.array, u: mx.array) -> mx.array:
@@ -72,28 +91,59 @@ class PoincareBall(Manifold):
         of_v, of_x = gain * (p * (p - 2 * b * xv) - qq), gain * (2 * p * b * vv)
         return per_point(shrink) * x + per_point(b) * v, per_point(of_v) * v + per_point(of_x) * x
 
-    def _add(self, x: mx.array, y: mx.array) -> mx.array:
-        spread = self._dot(x + y, x + y)
-        return (self._gap(x) * (x + y) + spread * x) / (self._gap(x) * self._gap(y) + spread)
+    def mobius_add(self, x: mx.array, y: mx.array) -> mx.array:
+        spread, gap = self._dot(x + y, x + y), self._gap(x)
+        return self.project((gap * (x + y) + spread * x) / (gap * self._gap(y) + spread))
+
+    def _from_centre(self, u: mx.array, gap: mx.array | float) -> mx.array:
+        u = bounded(u)
+        length = root(self._dot(u, u))
+        return u * ratio(mx.tanh(length / gap), length, 1 / gap)
 
     def exp(self, x: mx.array, u: mx.array) -> mx.array:
-        length, gap = root(self._dot(u, u)), self._gap(x)
-        return self.project(self._add(x, u * ratio(mx.tanh(length / gap), length, 1 / gap)))
+        return self.mobius_add(x, self._from_centre(u, self._gap(x)))
+
+    def exp0(self, u: mx.array) -> mx.array:
+        return self.project(self._from_centre(u, 1.0))
 
     def log(self, x: mx.array, y: mx.array) -> mx.array:
-        s, gap = self._add(-x, y), self._gap(x)
+        s, gap = self.mobius_add(-x, y), self._gap(x)
         return s * gap * ratio(self.distance(x, y)[..., None] / 2, norm(s), 1)
 
+    def log0(self, x: mx.array) -> mx.array:
+        length = root(self._dot(x, x))
+        return x * ratio(mx.arcsinh(length * mx.rsqrt(self._gap(x))), length, 1)
+
     def distance(self, x: mx.array, y: mx.array) -> mx.array:
-        z = self._dot(x - y, x - y) / (self._gap(x) * self._gap(y))
-        return (kernel_input(2 / math.sqrt(self.spec.c)) * mx.arcsinh(root(z))).squeeze(-1)
+        sinh = root(self._dot(x - y, x - y)) * mx.rsqrt(self._gap(x)) * mx.rsqrt(self._gap(y))
+        return 2 * self._radius * mx.arcsinh(sinh).squeeze(-1)
+
+    def _in_unit_ball(self, x: mx.array) -> tuple[mx.array, mx.array]:
+        return x / self._radius, self._gap(x)
+
+    def _sinh_to_hyperplane(self, x: mx.array, p: mx.array, a: mx.array) -> mx.array:
+        e, normal = x - p, ratio(a, norm(a), 0) / self._radius
+        return (
+            2 * (dot(e, normal) - self._dot(e, e) * (dot(p, normal) / self._gap(p))) / self._gap(x)
+        )
+
+    def mobius_matvec(self, m: mx.array, x: mx.array) -> mx.array:
+        return self.exp0(multiplied(m, self.log0(x)))
+
+    def centroid(self, x: mx.array, weights: mx.array | None = None) -> mx.array:
+        s = spatial_centroid(2 / self._gap(x) * x, weights, 1 / self._c)
+        return s / (1 + mx.sqrt(1 + self._dot(s, s)))
+
+    def to_lorentz(self, x: mx.array) -> mx.array:
+        """The same point on `Lorentz(k=1 / c)`, which has one more coordinate."""
+        s = 2 / self._gap(x) * x
+        return mx.concatenate([mx.sqrt(1 / self._c + dot(s, s)), s], axis=-1)
 
     def contains(self, x: mx.array) -> mx.array:
         return self._dot(x, x).squeeze(-1) < 1
 
     def random(self, shape: Shape, key: mx.array | None = None) -> mx.array:
-        u = mx.random.normal(shape, key=key) / math.sqrt(4 * self.spec.c * shape[-1])
-        return self.exp(mx.zeros(shape), u)
+        return self.exp0(mx.random.normal(shape, key=key) * self._radius / math.sqrt(4 * shape[-1]))
 
 
 def _gap_of(square: mx.array) -> mx.array:

@@ -22,6 +22,10 @@ class Euclidean(Manifold):
         """u"""
         return u
 
+    def bounded_gradient(self, x: Array, g: Array) -> Array:
+        """g, as in the ordinary rules."""
+        return g
+
     def exp(self, x: Array, u: Array) -> Array:
         """x + u"""
         return x + u

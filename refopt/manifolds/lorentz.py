@@ -8,18 +8,18 @@ Nickel and Kiela (2018), "Learning Continuous Hierarchies in the Lorentz Model o
 Geometry".
 """
 
-from dataclasses import dataclass
-from typing import Annotated
+from dataclasses import dataclass, replace
+from typing import Annotated, Self
 
 import numpy as np
 
 from refopt.arrays import Array, Shape, dot, norm, ratio
-from refopt.manifolds.manifold import Manifold
+from refopt.manifolds.hyperbolic import Hyperbolic, check_matrix, spatial_centroid
 from refopt.validation import Positive, Range
 
 
 @dataclass(frozen=True)
-class Lorentz(Manifold):
+class Lorentz(Hyperbolic):
     """The upper sheet of ⟨x, x⟩ = −k along the last axis. The retraction is `exp`.
 
     Args:
@@ -34,6 +34,15 @@ class Lorentz(Manifold):
 
     k: Positive = 1.0
     max_radius: Annotated[float, Range(0, 15, open=True)] = 12.0
+
+    @property
+    def curvature(self) -> float:
+        """1 / k"""
+        return 1 / self.k
+
+    def with_curvature(self, curvature: float) -> Self:
+        """The sheet with k = 1 / curvature."""
+        return replace(self, k=1 / curvature)
 
     def time(self, x: Array) -> Array:
         """The first coordinate that the spatial ones imply."""
@@ -63,6 +72,11 @@ class Lorentz(Manifold):
         n, u, v = _direction(x[..., 1:]), u[..., 1:], v[..., 1:]
         radial = dot(n, u) * dot(n, v) * self.k / self.time(x) ** 2
         return radial + dot(u - dot(n, u) * n, v - dot(n, v) * n)
+
+    def decay_gradient(self, x: Array) -> Array:
+        """That of half the squared distance from the origin. That of ‖x‖² grows exponentially."""
+        distance = np.sqrt(self.k) * np.arcsinh(norm(x[..., 1:]) / np.sqrt(self.k))
+        return _after_zero(_direction(x[..., 1:]) * distance * np.sqrt(self.k) / self.time(x))
 
     def chord(self, x: Array, y: Array) -> Array:
         """⟨y − x, y − x⟩, from the difference of the radii and that of the directions."""
@@ -100,6 +114,26 @@ class Lorentz(Manifold):
         """2 √k · arsinh √(chord / 4k)"""
         return 2 * np.sqrt(self.k) * np.arcsinh(np.sqrt(self.chord(x, y) / (4 * self.k)))[..., 0]
 
+    def mobius_add(self, x: Array, y: Array) -> Array:
+        """The Lorentz boost that takes the origin to x, applied to y."""
+        s, t, x0, radius = x[..., 1:], y[..., 1:], self.time(x), np.sqrt(self.k)
+        rise = dot(t - s, t + s) / (self.time(y) + x0)  # y₀ − x₀
+        share = (radius * rise + self.chord(-x, y) / 2) / (radius * (radius + x0))
+        return self.project(_after_zero(s + t + share * s))
+
+    def mobius_matvec(self, m: Array, x: Array) -> Array:
+        """exp0(M log0(x)), where M reads and gives only spatial coordinates."""
+        check_matrix(m.shape, x.shape[-1] - 1)
+        return self.exp0(_after_zero(self.log0(x)[..., 1:] @ m.T))
+
+    def centroid(self, x: Array, weights: Array | None = None) -> Array:
+        """The weighted sum, scaled back onto the sheet."""
+        return self.project(_after_zero(spatial_centroid(x[..., 1:], weights, self.k)))
+
+    def to_ball(self, x: Array) -> Array:
+        """The same point in `PoincareBall(c=1 / k)`: the spatial part times √k / (√k + x₀)"""
+        return x[..., 1:] * np.sqrt(self.k) / (np.sqrt(self.k) + self.time(x))
+
     def contains(self, x: Array) -> Array:
         """x₀ is what the spatial coordinates imply, and x is within `max_radius`."""
         limit = np.sqrt(self.k) * np.cosh(self.max_radius) * (1 + self.SLACK)
@@ -122,3 +156,7 @@ class Lorentz(Manifold):
 
 def _direction(s: Array) -> Array:
     return ratio(s, norm(s), at_zero=0)
+
+
+def _after_zero(s: Array) -> Array:
+    return np.concatenate([np.zeros((*s.shape[:-1], 1)), s], axis=-1)

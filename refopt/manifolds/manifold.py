@@ -8,11 +8,17 @@ from typing import Any, ClassVar
 
 import numpy as np
 
-from refopt.arrays import Array, Shape
+from refopt.arrays import Array, Shape, ratio
 from refopt.configuration import Configuration
 
 MAPS = {"project", "project_tangent", "riemannian_gradient", "inner", "retract", "transport"}
-MAPS |= {"exp", "log", "distance", "contains"}
+MAPS |= {"exp", "log", "distance", "contains", "stabilize"}
+MAPS |= {"squared_lengths", "bounded_gradient", "decay_gradient"}
+MAPS |= {"exp0", "log0", "mobius_add", "mobius_matvec", "centroid", "to_lorentz", "to_ball"}
+MAPS |= {"hyperplane_distance", "pairwise_distance"}
+
+# A step squares a point's gradient and multiplies it by the metric, and float32 must hold that.
+LARGEST_GRADIENT = 2.0**36
 
 
 @dataclass(frozen=True)
@@ -47,6 +53,19 @@ class Manifold(Configuration, ABC):
         """The inner product at x. The point's axes are kept, with length 1."""
         return np.sum(u * v, axis=tuple(range(-self.POINT_AXES, 0)), keepdims=True)
 
+    def squared_lengths(self, x: Array, u: Array) -> Array:
+        """What an adaptive rule averages in place of u². It is inner(x, u, u) by default."""
+        return self.inner(x, u, u)
+
+    def bounded_gradient(self, x: Array, g: Array) -> Array:
+        """g, scaled down at each point where the sum of its magnitudes is over LARGEST_GRADIENT."""
+        size = np.sum(np.abs(g), axis=tuple(range(-self.POINT_AXES, 0)), keepdims=True)
+        return np.where(size > LARGEST_GRADIENT, g * ratio(LARGEST_GRADIENT, size, 1), g)
+
+    def decay_gradient(self, x: Array) -> Array:
+        """The gradient of what weight decay lowers, which is ‖x‖² / 2 unless said otherwise."""
+        return x
+
     def retract(self, x: Array, u: Array) -> Array:
         """A cheap stand-in for `exp` that agrees with it to first order."""
         return self.project(x + u)
@@ -80,6 +99,10 @@ class Manifold(Configuration, ABC):
         x = self.project(x)
         return x, self.project_tangent(x, v)
 
+    def moment_shape(self, shape: Shape) -> Shape:
+        """The shape of `squared_lengths` for an array of this shape."""
+        return shape[: len(shape) - self.POINT_AXES] + (1,) * self.POINT_AXES
+
     def check_shape(self, shape: Shape) -> None:
         """Raise unless an array of this shape can hold points."""
         if len(shape) < self.POINT_AXES or 0 in shape[len(shape) - self.POINT_AXES :]:
@@ -96,8 +119,11 @@ class Manifold(Configuration, ABC):
 
 def _in_float64(method: Callable[..., Array]) -> Callable[..., Array]:
     @functools.wraps(method)
-    def widened(manifold: Manifold, *arrays: Array, **named: Array) -> Array:
-        widen = functools.partial(np.asanyarray, dtype=np.float64)
-        return method(manifold, *map(widen, arrays), **{k: widen(a) for k, a in named.items()})
+    def widened(manifold: Manifold, *arrays: Any, **named: Any) -> Array:
+        return method(manifold, *map(_widen, arrays), **{k: _widen(a) for k, a in named.items()})
 
     return widened
+
+
+def _widen(value: Any) -> Any:
+    return value if isinstance(value, bool | None) else np.asanyarray(value, np.float64)

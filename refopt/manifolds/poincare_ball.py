@@ -6,19 +6,19 @@ There is exponentially much room toward it, as there is among the leaves of a tr
 Ganea, Bécigneul and Hofmann (2018), "Hyperbolic Neural Networks".
 """
 
-from dataclasses import dataclass
-from typing import Annotated, ClassVar
+from dataclasses import dataclass, replace
+from typing import Annotated, ClassVar, Self
 
 import numpy as np
 
 from refopt.arrays import Array, Shape, dot, norm, ratio
 from refopt.configuration import Dialects
-from refopt.manifolds.manifold import Manifold
+from refopt.manifolds.hyperbolic import Hyperbolic, check_matrix, spatial_centroid
 from refopt.validation import Positive, Range
 
 
 @dataclass(frozen=True)
-class PoincareBall(Manifold):
+class PoincareBall(Hyperbolic):
     """The open ball of radius 1 / √c along the last axis.
 
     Args:
@@ -31,6 +31,15 @@ class PoincareBall(Manifold):
 
     c: Positive = 1.0
     margin: Annotated[float, Range(0, 1, open=True)] = 1e-5
+
+    @property
+    def curvature(self) -> float:
+        """c"""
+        return self.c
+
+    def with_curvature(self, curvature: float) -> Self:
+        """The ball with this c."""
+        return replace(self, c=curvature)
 
     def gap(self, x: Array) -> Array:
         """1 − c‖x‖², which is 2 / λ."""
@@ -69,26 +78,41 @@ class PoincareBall(Manifold):
         turned = v + 2 * (turn(turn(v)) - p * turn(v)) / (p * p + q_squared)
         return turned * self.gap(y) / self.gap(x)
 
-    def add(self, x: Array, y: Array) -> Array:
-        """Möbius addition x ⊕ y, in terms of s = x + y for the same reason."""
+    def mobius_add(self, x: Array, y: Array) -> Array:
+        """((1 − c‖x‖²) s + c‖s‖² x) / ((1 − c‖x‖²)(1 − c‖y‖²) + c‖s‖²), with s = x + y"""
         s = x + y
         spread = self.c * dot(s, s)
-        return (self.gap(x) * s + spread * x) / (self.gap(x) * self.gap(y) + spread)
+        return self.project((self.gap(x) * s + spread * x) / (self.gap(x) * self.gap(y) + spread))
 
     def exp(self, x: Array, u: Array) -> Array:
         """x ⊕ tanh(√c λ‖u‖ / 2) · u / (√c‖u‖)"""
         length = np.sqrt(self.c) * norm(u)
-        return self.project(self.add(x, u * ratio(np.tanh(length / self.gap(x)), length, 0)))
+        return self.mobius_add(x, u * ratio(np.tanh(length / self.gap(x)), length, 0))
 
     def log(self, x: Array, y: Array) -> Array:
         """The direction of (−x) ⊕ y, stretched to the distance."""
-        s = self.add(-x, y)
+        s = self.mobius_add(-x, y)
         return s * ratio(self.distance(x, y)[..., None] * self.gap(x) / 2, norm(s), at_zero=0)
 
     def distance(self, x: Array, y: Array) -> Array:
         """2 / √c · arsinh √(c‖x − y‖² / ((1 − c‖x‖²)(1 − c‖y‖²)))"""
         z = self.c * dot(x - y, x - y) / (self.gap(x) * self.gap(y))
         return 2 / np.sqrt(self.c) * np.arcsinh(np.sqrt(z))[..., 0]
+
+    def mobius_matvec(self, m: Array, x: Array) -> Array:
+        """exp0(M log0(x))"""
+        check_matrix(m.shape, x.shape[-1])
+        return self.exp0(self.log0(x) @ m.T)
+
+    def centroid(self, x: Array, weights: Array | None = None) -> Array:
+        """That of the Lorentz model, which in the ball is known as the gyromidpoint."""
+        s = spatial_centroid(self.to_lorentz(x)[..., 1:], weights, 1 / self.c)
+        return s / (1 + np.sqrt(1 + self.c * dot(s, s)))
+
+    def to_lorentz(self, x: Array) -> Array:
+        """The same point on `Lorentz(k=1 / c)`: ((λ − 1) / √c, λx)"""
+        stretch = 2 / self.gap(x)
+        return np.concatenate([(stretch - 1) / np.sqrt(self.c), stretch * x], axis=-1)
 
     def contains(self, x: Array) -> Array:
         """c‖x‖² < 1"""
