@@ -15,7 +15,17 @@ from mlx_backend.butterfly.twiddle_pair import TwiddleOptState
 from mlx_backend.engine.clipping import clip_grad_norm
 from mlx_backend.engine.rows import value_and_row_grad
 from mlx_backend.kernels.self_check import KernelWarning
-from mlx_backend.manifolds import SPD, Euclidean, Lorentz, Manifold, PoincareBall, Sphere, Stiefel
+from mlx_backend.manifolds import (
+    SPD,
+    Euclidean,
+    LearnedCurvature,
+    Lorentz,
+    Manifold,
+    PoincareBall,
+    Product,
+    Sphere,
+    Stiefel,
+)
 from mlx_backend.optimizers.base import RuleOptimizer
 from mlx_backend.optimizers.groups import Group
 from mlx_backend.optimizers.multi import MultiOptimizer
@@ -48,6 +58,7 @@ __all__ = [
     "Euclidean",
     "Group",
     "KernelWarning",
+    "LearnedCurvature",
     "Lion",
     "Lorentz",
     "Manifold",
@@ -55,6 +66,7 @@ __all__ = [
     "Muon",
     "Optimizer",
     "PoincareBall",
+    "Product",
     "RMSprop",
     "RecordError",
     "RiemannianAdagrad",

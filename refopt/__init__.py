@@ -4,7 +4,17 @@ from refopt import butterfly, interop, rotary_scaling, schedules
 from refopt.checkpoint import Checkpoint
 from refopt.clipping import Clipping
 from refopt.groups import Group, not_a_matrix
-from refopt.manifolds import SPD, Euclidean, Lorentz, Manifold, PoincareBall, Sphere, Stiefel
+from refopt.manifolds import (
+    SPD,
+    Euclidean,
+    LearnedCurvature,
+    Lorentz,
+    Manifold,
+    PoincareBall,
+    Product,
+    Sphere,
+    Stiefel,
+)
 from refopt.optimizer import Optimizer, OptimizerState
 from refopt.records.files import load, save
 from refopt.records.items import RecordError, from_item, into_item
@@ -46,6 +56,7 @@ __all__ = [
     "Clipping",
     "Euclidean",
     "Group",
+    "LearnedCurvature",
     "Lion",
     "LionState",
     "Lorentz",
@@ -55,6 +66,7 @@ __all__ = [
     "Optimizer",
     "OptimizerState",
     "PoincareBall",
+    "Product",
     "RMSprop",
     "RMSpropState",
     "RecordError",

@@ -99,4 +99,4 @@ class Checkpoint(Recordable):
 def rule_finder(optimizer: Optimizer) -> Callable[[str, int | None], Rule[Any]]:
     """The rule for a path and a group. Unlike `rule_for`, it builds each group's rule only once."""
     find = functools.cache(lambda path, group: optimizer.rule_for(path, group)[0])
-    return find if optimizer.manifolds else lambda _, group: find("", group)
+    return find if optimizer.goes_by_path else lambda _, group: find("", group)

@@ -1,5 +1,6 @@
 """An optimizer over a tree of parameters: clipping, groups, a schedule and a rule for each leaf."""
 
+import functools
 import glob
 from collections.abc import Iterable, Mapping
 from dataclasses import KW_ONLY, dataclass, field, replace
@@ -11,7 +12,8 @@ from refopt import trees
 from refopt.arrays import Array, as_floats, as_pairs, from_pairs
 from refopt.clipping import Clipping, global_norm
 from refopt.groups import Group, matches
-from refopt.manifolds import Manifold
+from refopt.manifolds import Euclidean, LearnedCurvature, Manifold
+from refopt.manifolds.stand_ins import check_log_curvature, refuse_frozen_points
 from refopt.records.items import Recordable
 from refopt.rows import RowGradient, gradient_as_pairs, summed
 from refopt.rule import Rule, check_gradient_shape
@@ -80,7 +82,8 @@ class Optimizer(Recordable):
         states = {}
         for path, x in leaves.items():
             with naming(path):
-                states[path] = self.rule_for(path, self.group_of(path, x))[0].init(x)
+                rule, _ = self.rule_for(path, self.group_of(path, x))
+                states[path] = _at_curvature(rule, leaves).init(x)
         return OptimizerState(parameters=states)
 
     def step(
@@ -89,6 +92,10 @@ class Optimizer(Recordable):
         """One step. A parameter without a gradient keeps its value, moments and step count."""
         leaves = trees.flatten(parameters)
         values, rows = _read_gradients(trees.flatten(gradients), leaves)
+        before, following = dict(leaves), self._following(leaves, values)
+        for path, (learned, curvature) in following.items():
+            points = leaves[path][rows[path]] if path in rows else leaves[path]
+            values[curvature] = values[curvature] + learned.gradient_through(points, values[path])
         if self.clipping.measures:
             norm = global_norm(values.values())
             state = replace(state, grad_norm=norm)
@@ -104,15 +111,56 @@ class Optimizer(Recordable):
                     self.rule_for(path, group),
                     self.rate_in(group, shared_rate),
                 )
-                rule = replace(rule, learning_rate=rate * lr_scale)
+                rule = replace(_at_curvature(rule, before), learning_rate=rate * lr_scale)
                 own = states[path] if path in states else rule.init(x)
                 if rule.shared_step:
                     own = replace(own, step=state.step)
                 g = from_pairs(g) if np.iscomplexobj(x) else g
                 gradient: Any = RowGradient(rows[path], g) if path in rows else g
                 leaves[path], states[path] = rule.step(x, gradient, own)
+        for path, (learned, curvature) in following.items():
+            leaves[path] = learned.rescaled(leaves[path], before[curvature], leaves[curvature])
         state = replace(state, step=state.step + 1, parameters=states)
         return trees.with_leaves(parameters, leaves), state
+
+    def _following(
+        self, leaves: dict[str, Any], gradients: dict[str, Array]
+    ) -> dict[str, tuple[LearnedCurvature, str]]:
+        """For the points whose curvature has a gradient, their manifold and that one's path."""
+        following = {}
+        for path, learned in self.on_learned_curvatures(leaves).items():
+            refuse_frozen_points(curvature := learned.path_among(leaves), [path], gradients)
+            if curvature in gradients:
+                following[path] = learned, curvature
+        return following
+
+    def on_learned_curvatures(self, leaves: dict[str, Any]) -> dict[str, LearnedCurvature]:
+        """The manifold of each of these parameters that lies on a learned curvature."""
+        found = {}
+        for path, x in leaves.items() if self.curvature_names else ():
+            with naming(path):
+                rule = self.rule_for(path, self.group_of(path, x))[0]
+            if isinstance(rule, RiemannianRule) and isinstance(rule.manifold, LearnedCurvature):
+                found[path] = rule.manifold
+        return found
+
+    def all_manifolds(self) -> dict[str | int | None, Manifold]:
+        """Each manifold by its pattern, by the number of its group, or for the rule's by None."""
+        parts: dict[Any, Any] = dict(enumerate(group.settings for group in self.groups))
+        parts[None] = self.rule.settings()
+        own = {place: part["manifold"] for place, part in parts.items() if "manifold" in part}
+        return own | dict(self.manifolds)
+
+    @functools.cached_property
+    def curvature_names(self) -> frozenset[str]:
+        """The names of the parameters that are learned curvatures."""
+        manifolds = self.all_manifolds().values()
+        return frozenset(m.name for m in manifolds if isinstance(m, LearnedCurvature))
+
+    @property
+    def goes_by_path(self) -> bool:
+        """Whether `rule_for` depends on the path, and not only on the group."""
+        return bool(self.manifolds or self.curvature_names)
 
     def group_of(self, path: str, parameter: Any) -> int | None:
         """The number of the parameter's group."""
@@ -127,6 +175,10 @@ class Optimizer(Recordable):
         rule, lr_scale = self.rule, 1.0
         if group is not None:
             rule, lr_scale = self.groups[group].rule_beside(rule), self.groups[group].lr_scale
+        if path.rpartition(".")[2] in self.curvature_names:
+            if isinstance(rule, RiemannianRule):
+                rule = replace(rule, manifold=Euclidean())
+            return rule, lr_scale
         for pattern, manifold in self.manifolds:
             if matches(path, pattern):
                 if not isinstance(rule, RiemannianRule):
@@ -152,6 +204,15 @@ class Optimizer(Recordable):
             for i, group in enumerate(self.groups)
         )
         return replace(self, groups=groups, schedule=None)
+
+
+def _at_curvature(rule: Rule[Any], leaves: dict[str, Any]) -> Rule[Any]:
+    """The rule with the present value of a learned curvature."""
+    if not (isinstance(rule, RiemannianRule) and isinstance(rule.manifold, LearnedCurvature)):
+        return rule
+    path = rule.manifold.path_among(leaves)
+    check_log_curvature(path, np.shape(leaves[path]), np.asarray(leaves[path]).dtype.name)
+    return replace(rule, manifold=rule.manifold.at(leaves[path]))
 
 
 def _read_gradients(

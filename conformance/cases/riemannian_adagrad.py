@@ -11,8 +11,8 @@ MISTAKES = mistakes_in(
     (
         "radagrad-euclidean-norm",
         "The sum uses the Euclidean gradient's norm.",
-        "manifold.inner(x, r, r)",
-        "type(manifold).__base__.inner(manifold, x, g, g)",
+        "manifold.squared_lengths(x, r)",
+        "np.sum(g * g, tuple(range(-manifold.POINT_AXES, 0)), keepdims=True)",
     ),
     ("radagrad-lr-decay-ignored", "lr_decay has no effect.", "(t - 1) * self.lr_decay", "0"),
 )

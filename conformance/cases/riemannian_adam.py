@@ -1,12 +1,15 @@
 """Cases and mistakes for Riemannian Adam."""
 
+from typing import Any
+
 import refopt
 from conformance.cases.adam import LOUD
 from conformance.protocol.case import Case
 from conformance.suite import battery
 from conformance.suite.manifolds import MANIFOLDS, rough_on_each
 from conformance.suite.mistakes import mistakes_in
-from conformance.suite.recipes import Recipes, generator, slug
+from conformance.suite.recipes import Recipes, generator, ordinary, slug
+from refopt.rules.riemannian import RiemannianRule
 
 MISTAKES = mistakes_in(
     refopt.RiemannianAdam.step,
@@ -25,25 +28,25 @@ MISTAKES = mistakes_in(
     (
         "radam-euclidean-norm",
         "The second moment uses the Euclidean norm and not the manifold's.",
-        "manifold.inner(x, r, r)",
-        "type(manifold).__mro__[-5].inner(manifold, x, r, r)",
+        "manifold.squared_lengths(x, r)",
+        "np.sum(r * r, tuple(range(-manifold.POINT_AXES, 0)), keepdims=True)",
     ),
     (
         "radam-inner-sums-one-factor",
         "The inner product sums only one factor, so v can be negative.",
-        "manifold.inner(x, r, r)",
+        "manifold.squared_lengths(x, r)",
         "manifold.inner(x, r, np.ones_like(r))",
     ),
     (
         "radam-moment-per-row",
         "On Euclidean space each row shares one second moment. Each element has its own.",
-        "manifold.inner(x, r, r)",
+        "manifold.squared_lengths(x, r)",
         "(manifold.inner(x, r, r) if manifold.POINT_AXES else np.sum(r * r, -1, keepdims=True))",
     ),
     (
         "radam-raw-gradient",
         "The Euclidean gradient is used as it is.",
-        "manifold.riemannian_gradient(x, g + self.weight_decay * x)",
+        "self.tangent_gradient(x, g)",
         "g + self.weight_decay * x",
     ),
     (
@@ -77,12 +80,27 @@ MISTAKES = mistakes_in(
         "max_exp_avg_sq=v_max",
         "max_exp_avg_sq=None if v_max is None else np.sqrt(v_max / c2)",
     ),
-    ("radam-decay-ignored", "Weight decay has no effect.", "self.weight_decay * x", "0"),
     (
         "radam-stabilize-doubles-rotation",
         "Stabilization uses U − XUᵀX, which is no projection and doubles part of the momentum.",
         "y, m = manifold.stabilize(y, m)",
         "m = m - y @ m.mT @ y",
+    ),
+) + mistakes_in(
+    RiemannianRule.tangent_gradient,
+    ("radam-decay-ignored", "Weight decay has no effect.", "self.weight_decay * decay", "0"),
+    (
+        "riemannian-decay-of-coordinates",
+        "On Lorentz and SPD, weight decay adds a multiple of x to the gradient where it should "
+        "follow decay_gradient, or the reverse.",
+        "if self.plain_decay",
+        "if not self.plain_decay",
+    ),
+    (
+        "riemannian-gradient-unbounded",
+        "A huge gradient is not scaled down, so its square overflows float32.",
+        "manifold.bounded_gradient(x, g)",
+        "g",
     ),
 )
 
@@ -92,6 +110,7 @@ def cases() -> list[Case]:
     flat, sphere = r.on(refopt.Euclidean(), (3, 5)), r.on(refopt.Sphere(), (3, 5))
     ball, stiefel = r.on(refopt.PoincareBall(), (3, 5)), r.on(refopt.Stiefel(), (2, 5, 3))
     rim = 0.999 * refopt.Sphere().random((3, 5), generator("rim"))
+    decays: dict[str, Any] = {"weight-decay": {}, "plain-decay": {"plain_decay": True}}
     return [
         *(
             case
@@ -147,6 +166,26 @@ def cases() -> list[Case]:
             steps=4,
             rate=1,
             manifold=refopt.Lorentz(max_radius=1.0),
+        ),
+        *(
+            r.on(refopt.Lorentz(), (3, 5)).case(
+                f"lorentz/{name}",
+                "riemannian-decay-of-coordinates",
+                steps=3,
+                weight_decay=4,
+                **switch,
+            )
+            for name, switch in decays.items()
+        ),
+        *(
+            r.on(manifold, shape).case(
+                f"{slug(type(manifold).__name__)}/huge-gradient",
+                "riemannian-gradient-unbounded",
+                g=1e25 * ordinary(generator("huge"), shape),
+                steps=2,
+                needs=["bounds"],
+            )
+            for manifold, shape in MANIFOLDS
         ),
         stiefel.case("stiefel/stabilize", "radam-stabilize-doubles-rotation", steps=4, stabilize=2),
     ]

@@ -71,7 +71,7 @@ def _setting(kind: type[refopt.Rule[Any]], text: str) -> tuple[str, Any]:
     name = "learning_rate" if name.lower() == "lr" else name.replace("-", "_")
     name = choose(f"setting of {kind.__name__}", name, kind().settings())
     if name == "manifold":
-        names = [manifold.__name__ for manifold in refopt.Manifold.__subclasses__()]
+        names = sorted({*refopt.manifolds.__all__} - {"Manifold", "Product", "LearnedCurvature"})
         return name, getattr(refopt, choose(name, written.replace("-", ""), names))()
     with contextlib.suppress(ValueError, SyntaxError):
         return name, ast.literal_eval(written.capitalize())

@@ -10,7 +10,7 @@ from refopt.rule import rule_named
 
 # Settings that are younger than protocol 1. An adapter need not know them, so it is sent one only
 # in a case that changes it, and such a case only if it declares the setting by name.
-LATER_SETTINGS = frozenset({"ns_coefficients"})
+LATER_SETTINGS = frozenset({"ns_coefficients", "plain_decay"})
 
 
 def settings_of(configuration: Configuration) -> dict[str, Any]:
@@ -69,7 +69,9 @@ def in_dialect(request: Request, dialect: str) -> Request:
         if "manifold" not in request["settings"]:
             return request
         manifold = refopt.from_item(request["settings"]["manifold"]).in_dialect(dialect)
-        return request | {"settings": {"manifold": refopt.into_item(manifold)}}
+        return request | {
+            "settings": request["settings"] | {"manifold": refopt.into_item(manifold)}
+        }
     kind = rule_named(request["rule"])
     if dialect not in kind.DIALECTS:
         return request

@@ -28,6 +28,16 @@ CURVED: list[tuple[refopt.Manifold, list[Shape]]] = [
     (SPD(), [(2, 2), (2, 2, 3, 3)]),
 ]
 
+MIXED = refopt.Product(
+    (
+        (Sphere(), (3,)),
+        (PoincareBall(c=4), (2,)),
+        (Lorentz(), (3,)),
+        (Stiefel(), (3, 2)),
+        (refopt.Euclidean(), (3,)),
+    )
+)
+
 
 def rough_on_each(recipes: Recipes, **options: Any) -> Iterator[Case]:
     """A Riemannian rule with these options, in a rough run on every manifold."""
@@ -52,17 +62,18 @@ def map_case(
     """A case that calls one map, on random arguments except for the `chosen` ones."""
     subject = type(manifold).__name__
     id = f"{slug(subject)}/{name.replace('_', '-')}{suffix}"
-    rng, shape = generator(id), next(s for m, s in MANIFOLDS if type(m) is type(manifold))
+    shapes = [*MANIFOLDS, (MIXED, (3, 17))]
+    rng, shape = generator(id), next(s for m, s in shapes if type(m) is type(manifold))
     x = manifold.random(shape, rng)
     g, u, v = (ordinary(rng, shape) for _ in range(3))
     u, v = manifold.project_tangent(x, u / 6), manifold.project_tangent(x, v)
     values = {"x": x, "y": manifold.exp(x, u), "g": g, "u": u, "v": v}
     values |= {"project": {"x": x + g / 8}, "project_tangent": {"u": g}}.get(name, {}) | chosen
-    arguments = {key: values[key] for key in inspect.signature(getattr(manifold, name)).parameters}
-    wanted = [name, *needs, *manifold_needs(manifold)]
-    return call(
-        id, subject, catches, f"manifold.{name}", arguments, {"manifold": manifold}, wanted, dtype
-    )
+    taken = [key for key in inspect.signature(getattr(manifold, name)).parameters if key in values]
+    switches = {key: values[key] for key in taken if isinstance(values[key], bool)}
+    arguments = {key: values[key] for key in taken if key not in switches}
+    wanted, settings = [name, *needs, *manifold_needs(manifold)], {"manifold": manifold} | switches
+    return call(id, subject, catches, f"manifold.{name}", arguments, settings, wanted, dtype)
 
 
 def map_cases(manifold: refopt.Manifold, maps: dict[str, str]) -> Iterator[Case]:

@@ -33,6 +33,8 @@ def slug(name: str) -> str:
 
 def manifold_needs(manifold: refopt.Manifold) -> list[str]:
     """The manifold's name, and the settings in which it is not the default one."""
+    if isinstance(manifold, refopt.Product):
+        return sorted({"Product", *(n for m, _ in manifold.factors for n in manifold_needs(m))})
     return [type(manifold).__name__, *manifold.non_defaults()]
 
 

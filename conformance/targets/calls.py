@@ -22,9 +22,9 @@ def answer_call(
     settings = dict(request["settings"])
     arguments = {key: convert(array) for key, array in request["arguments"].items()}
     if family == "manifold":
-        spec = refopt.from_item(settings["manifold"])
+        spec = refopt.from_item(settings.pop("manifold"))
         manifold = getattr(package, type(spec).__name__)(**spec.settings())
-        results = [getattr(manifold, name)(**arguments)]
+        results = [getattr(manifold, name)(**arguments, **settings)]
     elif family == "rotary":
         results = [_rotary(package, settings, arguments)]
     elif family == "schedule":

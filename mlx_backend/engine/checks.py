@@ -5,15 +5,16 @@ from typing import Any
 import mlx.core as mx
 
 import refopt
+from mlx_backend.engine.curvatures import manifold_among
 from mlx_backend.kernels.dtypes import dtype_name
 from mlx_backend.kernels.pairs_of_reals import as_complex
 from mlx_backend.kernels.workarounds import try_eval
-from mlx_backend.manifolds import counterpart
 from mlx_backend.state.packing import ParameterInfo
 from refopt.arrays import FLOATS
 from refopt.rows import check_rows
 from refopt.rule import check_gradient_shape
 from refopt.rules.riemannian import RiemannianRule
+from refopt.trees import Tree
 
 
 def check_floats(what: str, array: Any) -> None:
@@ -62,6 +63,7 @@ def examine(
     x: Any,
     g: Any,
     is_paired: bool,
+    parameters: Tree,
 ) -> tuple[ParameterInfo, mx.array]:
     """Check a parameter and its gradient. Returns its place in the layout and its value to use.
 
@@ -86,11 +88,15 @@ def examine(
     if isinstance(g, tuple):
         rule.check_row_gradient(x.shape)
     if not known and x.size and isinstance(rule, RiemannianRule) and rule.coupled_axes:
-        manifold = counterpart(rule.manifold)
-        inside = manifold.contains(x)
-        if try_eval(outside := (~inside).sum()):
-            rule.manifold.refuse_outside(int(outside))
-        else:
-            inside = inside.reshape(rule.point_shape(x.shape))
-            x = mx.where(inside, x, manifold.project(x))
+        x = _on_manifold(rule.manifold, x, parameters)
     return info, x
+
+
+def _on_manifold(spec: refopt.Manifold, x: mx.array, parameters: Tree) -> mx.array:
+    if (manifold := manifold_among(spec, parameters)) is None:
+        return x
+    inside = manifold.contains(x)
+    if try_eval(outside := (~inside).sum()):
+        spec.refuse_outside(int(outside))
+        return x
+    return mx.where(inside.reshape(inside.shape + (1,) * spec.POINT_AXES), x, manifold.project(x))

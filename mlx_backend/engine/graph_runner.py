@@ -28,10 +28,11 @@ class GraphRunner:
         route: Route,
         state: dict[str, Any],
         totals: dict[str, Any],
+        vectors: list[mx.array],
         is_traced: bool,
         all_alike: bool,
     ) -> None:
-        self._route, self._state, self._totals = route, state, totals
+        self._route, self._state, self._totals, self._vectors = route, state, totals, vectors
         self._is_traced, self.all_alike = is_traced, all_alike
         self.taken: mx.array | None = None
         self._scalars: dict[Any, Scalars] = {}
@@ -70,7 +71,7 @@ class GraphRunner:
             before = self._state["step" if switches.rule.shared_step else "counts"]
             if self.all_alike and before.ndim:
                 before = before[stop.group_slot]
-            rates = totals["numbers"][stop.vector], totals["learning_rate"]
+            rates = self._vectors[stop.vector], totals["learning_rate"]
             function = functools.partial(scalars_of, switches)
             if not self._is_traced:  # `mx.export_function` takes no part that is compiled already
                 function = _once(stop, switches, lambda: device.current().compiled(function))

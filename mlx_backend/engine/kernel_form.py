@@ -25,8 +25,9 @@ from mlx_backend.kernels.generator.kernel import (
 from mlx_backend.kernels.launchers.launcher import SHORTEST_IN_DEVICE_MEMORY
 from mlx_backend.state.fields import field_layout, stored_fields
 from mlx_backend.state.moments import Moments
-from mlx_backend.state.numbers import places, vector_of
+from mlx_backend.state.numbers import places, vector_of, with_appended
 from mlx_backend.state.packing import WIDEST_POINT, steps_by_rows
+from refopt import LearnedCurvature
 from refopt.arrays import Shape
 from refopt.narrow import BLOCK
 
@@ -122,6 +123,9 @@ def _example(
 ) -> Inputs:
     """Hyperparameters so large that every term shows, and the state that one such step leaves."""
     rule: Any = switches.example
+    manifold: Any = getattr(rule, "manifold", None)
+    if is_learned := isinstance(manifold, LearnedCurvature):
+        manifold = manifold.hyperbolic.with_curvature(0.6)
     dtypes = {name: operand.dtype for name, operand in kernel.operands.items()}
 
     def normal(shape: Shape) -> Any:
@@ -129,7 +133,7 @@ def _example(
 
     def start(shape: Shape) -> Any:
         if rule.coupled_axes:
-            return rule.manifold.random(shape, rng)
+            return manifold.random(shape, rng)
         return rng.uniform(1, 2, shape) * rng.choice([-1, 1], shape)
 
     kind, sparse = type(rule), "indices" in dtypes
@@ -149,6 +153,8 @@ def _example(
         "ranks": np.arange(rows),
         "usable": True,
     }
+    if is_learned:
+        given["numbers"] = with_appended(given["numbers"], mx.array(manifold.curvature))
     given |= {FIELD + k: mx.concatenate([own[k].flatten() for own in blanks]) for k in blanks[0]}
     inputs: Inputs = {
         name: [mx.array(a).astype(dtype) for a in given[name]]

@@ -28,7 +28,14 @@ class Bound(NamedTuple):
 class KernelRunner:
     """Reads the old values from `state`, and this step's rates and norm from `totals`."""
 
-    def __init__(self, launcher: Launcher | None, state: dict[str, Any], totals: dict[str, Any]):
+    def __init__(
+        self,
+        launcher: Launcher | None,
+        state: dict[str, Any],
+        totals: dict[str, Any],
+        vectors: list[mx.array],
+    ) -> None:
+        self._vectors = vectors
         self._launcher, self._state, self._totals = launcher, state, totals
         self.name = launcher.name if launcher else "graph"
         self._tensor_norms: dict[Stop, mx.array] = {}
@@ -85,10 +92,7 @@ class KernelRunner:
 
     def _inputs(self, stop: Stop, kernel: Kernel, **own: Any) -> Inputs:
         state, totals = self._state, self._totals
-        own["numbers"], own["learning_rate"] = (
-            totals["numbers"][stop.vector],
-            totals["learning_rate"],
-        )
+        own["numbers"], own["learning_rate"] = self._vectors[stop.vector], totals["learning_rate"]
         own["step"], own["counts"] = state["step"], state["counts"]
         own["grad_norm"], own["tensor_norms"] = (
             totals.get("grad_norm"),

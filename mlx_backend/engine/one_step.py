@@ -44,11 +44,13 @@ class OneStep:
         rates: Rates,
         place: device.Place | None,
         pairs: Pairs,
+        curvatures: dict[str, mx.array],
     ) -> None:
         clean_up_when_thread_ends()
         self.state, self.clipping, self.route = store.state, store.settings.clipping, route
         self.place, self.kernels, self._rule = place, "graph", store.settings.rule
         self.totals: dict[str, Any] = rates._asdict()
+        self._vectors = route.vectors(rates.numbers, curvatures)
         self._fields: dict[str, Fields] = {}
         if not self.clipping.skips:
             self._count(taken=1)  # now, so that a CPU evaluates it together with the inputs
@@ -58,16 +60,18 @@ class OneStep:
         self._is_eager = not is_lazy and try_async_eval(self._inputs(pairs))
         is_traced = not is_lazy and not self._is_eager
         self._launcher = None if is_traced else here.launcher
-        self._generated = KernelRunner(self._launcher, self.state, self.totals)
+        self._generated = KernelRunner(self._launcher, self.state, self.totals, self._vectors)
         all_alike = is_traced and here.is_cpu and store.counts_agree
-        self._graph = GraphRunner(route, self.state, self.totals, is_traced, all_alike)
+        self._graph = GraphRunner(
+            route, self.state, self.totals, self._vectors, is_traced, all_alike
+        )
         self._is_cpu = here.is_cpu
 
     def _inputs(self, pairs: Pairs) -> list[mx.array]:
         """All that the step reads. Every rank has the same gradients here, in the same order."""
         state, totals = self.state, self.totals
         arrays = [totals.get(name, state[name]) for name in ("step", "counts", "learning_rate")]
-        arrays += totals["numbers"]
+        arrays += self._vectors
         for stop in self.route.stops:
             arrays += state["packs"][stop.name].values()
         return arrays + pairs.arrays()

@@ -8,9 +8,10 @@ import numpy as np
 
 from mlx_backend.engine.step import Switches
 from mlx_backend.kernels.dtypes import blank
-from mlx_backend.state.numbers import vector_number
+from mlx_backend.state.numbers import vector_number, with_appended
 from mlx_backend.state.packing import Pack
 from mlx_backend.state.store import StateStore
+from refopt import LearnedCurvature
 from refopt.arrays import Shape
 
 
@@ -20,7 +21,7 @@ class Stop:
 
     Attributes:
         number: The pack's place among all packs.
-        vector: Which vector of numbers applies.
+        vector: Which of the route's `vectors` applies.
         group_slot: The first slot of the counts that is its step group's.
         first_slot: The first that is its own.
         positions: Where its members are among the leaves, or among the stand-ins after those.
@@ -73,6 +74,7 @@ class Route:
         self.paths, self._shared = paths, shared
         self.row_positions = [i for i, g in enumerate(gs) if isinstance(g, tuple)]
         self.stops: list[Stop] = []
+        self._with_curvature: list[tuple[int, str]] = []
         self.stand_in_xs: list[mx.array] = []
         self.stand_in_gs: list[mx.array] = []
         position = {path: i for i, path in enumerate(paths)}
@@ -81,6 +83,9 @@ class Route:
         number = first = 0
         for rule, group, packs in store.step_groups:
             switches, vector = Switches.of(rule, store.settings.clipping), vector_number(group)
+            if isinstance(learned := getattr(rule, "manifold", None), LearnedCurvature):
+                self._with_curvature.append((vector, learned.name))
+                vector = len(store.settings.groups) + len(self._with_curvature)
             group_slot = first
             for pack in packs:
                 found = [position.get(member.path) for member in pack.members]
@@ -96,6 +101,13 @@ class Route:
             store.let_lag()
         self.stepping = mx.array(stepping)
         self.sharing = mx.array(sharing) if sharing.any() else None
+
+    def vectors(self, numbers: list[mx.array], curvatures: dict[str, mx.array]) -> list[mx.array]:
+        """The groups' vectors of numbers, and then those that end with a learned curvature."""
+        return numbers + [
+            with_appended(numbers[vector], curvatures.get(name, mx.array(mx.nan)))
+            for vector, name in self._with_curvature
+        ]
 
     def _filled(self, stop: Stop, found: list[int | None], gs: list[Any]) -> Stop:
         dtypes = {gs[position].dtype for position in found if position is not None}

@@ -9,6 +9,7 @@ import mlx.nn
 import refopt
 from mlx_backend.engine.adapter import Adapter
 from mlx_backend.engine.checks import examine, is_as_known, refuse_idle_groups
+from mlx_backend.engine.curvatures import Curvature, curvatures_of
 from mlx_backend.engine.one_step import OneStep, Rates
 from mlx_backend.engine.routes import Route
 from mlx_backend.engine.skips import SkipWatch
@@ -34,6 +35,7 @@ class Known(NamedTuple):
     signature: Any
     adapter: Adapter | None
     route: Route
+    curvatures: dict[str, Curvature]
 
     def fits(self, pairs: Pairs) -> bool:
         """Whether leaves in a tree of the same structure need no new check."""
@@ -96,18 +98,20 @@ class Stepper:
         is_current = self._generation is store.generation and store.suits_device()
         if known and is_current and not store.state["edited"] and known.fits(pairs):
             _adapt(pairs, known.adapter)
-            step = self._started(known, pairs, rates)
+            step = self._started(known, pairs, rates, parameters)
         else:
             with UndoneOnError(self.snapshot()):
                 known = self._learn(pairs, gradients, parameters)
-                step = self._started(known, pairs, rates)
+                step = self._started(known, pairs, rates, parameters)
         store.epochs.note_step(known.given)
-        is_direct = assign and not sharding.shards_state and not known.adapter
+        is_direct = assign and not sharding.shards_state and not (known.adapter or known.curvatures)
         new = step.finish(pairs if is_direct else None)
         if sharding.shards_state:
             shares = dict(zip(known.route.paths, new, strict=True))
             wanted = [(p, x.shape, x.dtype) for p, x in zip(known.paths, pairs.xs, strict=True)]
             new = sharding.gather(wanted, [shares.get(path) for path in known.paths])
+        for curvature in known.curvatures.values():
+            curvature.rescale(pairs.xs, new)
         new = known.adapter.leaves(new) if known.adapter else new
         skipped = store.state["skipped_steps"]
         step.commit([pairs.assigning(new)] if assign else [])
@@ -131,6 +135,9 @@ class Stepper:
         _adapt(pairs, adapter)
         infos, pairs.xs[:] = self._examine(paths, pairs.xs, pairs.gs, parameters)
         self._check_patterns(parameters)
+        curvatures = curvatures_of(store.settings, paths, parameters, store.holders)
+        if curvatures and self.sharding.wrapped:
+            raise ValueError("under fully_shard, no rank has all the points of a learned curvature")
         self.sharding.refuse_idle_ranks()
         store.ensure_state(infos)
         if self._generation is not store.generation:
@@ -138,8 +145,9 @@ class Stepper:
         own, by_path = [info.path for info in infos], dict(zip(paths, pairs.gs, strict=True))
         route = Route(store, own, [by_path[path] for path in own], self._shared)
         self._known = dict(list(self._known.items())[1 - MOST_ROUTES :])
-        self._known[pairs.structure] = Known(paths, frozenset(leaves), signature, adapter, route)
-        return self._known[pairs.structure]
+        known = Known(paths, frozenset(leaves), signature, adapter, route, curvatures)
+        self._known[pairs.structure] = known
+        return known
 
     def _survey(self, tree: Tree, parameters: Tree) -> None:
         """Take note of how the parameters are nested, and which of them are shared."""
@@ -161,9 +169,13 @@ class Stepper:
         store.complex_paths = store.complex_paths.difference(paths) | paired
         return adapter
 
-    def _started(self, known: Known, pairs: Pairs, rates: Rates) -> OneStep:
+    def _started(self, known: Known, pairs: Pairs, rates: Rates, parameters: Tree) -> OneStep:
         sharding, xs, gs = self.sharding, pairs.xs, pairs.gs
-        step = OneStep(self.store, known.route, rates, self.place, pairs)
+        curvatures = {}
+        for name, curvature in known.curvatures.items():
+            curvatures[name] = mx.exp(curvature.logarithm(parameters))
+            curvature.complete_gradient(xs, gs)
+        step = OneStep(self.store, known.route, rates, self.place, pairs, curvatures)
         if sharding.shards_state:
             own = set(known.route.paths)
             xs, gs = (
@@ -194,8 +206,9 @@ class Stepper:
         for path, x, g in zip(paths, xs, gs, strict=True):
             info: Any = known.get(path)
             if not is_as_known(info, x, g):
+                is_paired = path in self.store.complex_paths
                 with naming(path):
-                    info, x = examine(settings, info, path, x, g, path in self.store.complex_paths)
+                    info, x = examine(settings, info, path, x, g, is_paired, parameters)
             infos.append(info)
             values.append(x)
         # Looking through a model's modules takes longer than a small step does.

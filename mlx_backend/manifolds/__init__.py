@@ -1,9 +1,12 @@
 """One file per manifold, as in `refopt.manifolds`, which has the formulas."""
 
+from mlx_backend.manifolds.counterparts import counterpart, spec_of
 from mlx_backend.manifolds.euclidean import Euclidean
+from mlx_backend.manifolds.learned_curvature import LearnedCurvature
 from mlx_backend.manifolds.lorentz import Lorentz
-from mlx_backend.manifolds.manifold import Manifold, counterpart, spec_of
+from mlx_backend.manifolds.manifold import Manifold
 from mlx_backend.manifolds.poincare_ball import PoincareBall
+from mlx_backend.manifolds.product import Product
 from mlx_backend.manifolds.spd import SPD
 from mlx_backend.manifolds.sphere import Sphere
 from mlx_backend.manifolds.stiefel import Stiefel
@@ -11,9 +14,11 @@ from mlx_backend.manifolds.stiefel import Stiefel
 __all__ = [
     "SPD",
     "Euclidean",
+    "LearnedCurvature",
     "Lorentz",
     "Manifold",
     "PoincareBall",
+    "Product",
     "Sphere",
     "Stiefel",
     "counterpart",

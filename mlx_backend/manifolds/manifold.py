@@ -16,6 +16,8 @@ from refopt.manifolds.manifold import MAPS
 
 # What a step calls. A manifold may have faster forms of these than the maps give.
 SHORTCUTS = ("gradient_and_square", "move", "follow")
+# For each manifold of the reference, the first class that named it as its SPEC.
+IMPLEMENTATIONS: dict[type, type["Manifold"]] = {}
 
 
 class Manifold:
@@ -44,6 +46,7 @@ class Manifold:
         super().__init_subclass__(**kwargs)
         if "SPEC" in vars(cls):
             cls.POINT_AXES = cls.SPEC.POINT_AXES
+            IMPLEMENTATIONS.setdefault(cls.SPEC, cls)
         for name in MAPS & vars(cls).keys():
             setattr(cls, name, _in_float32(vars(cls)[name]))
         # A shortcut knows nothing of the maps that a later class has overridden.
@@ -171,16 +174,3 @@ def _widen(value: Any) -> Any:
 
 for _name in MAPS & vars(Manifold).keys():
     setattr(Manifold, _name, _in_float32(vars(Manifold)[_name]))
-
-
-def counterpart(spec: refopt.Manifold) -> Manifold:
-    """The backend's manifold with the settings of this one."""
-    from mlx_backend import manifolds
-
-    kind = getattr(manifolds, type(spec).__name__)
-    return kind(**spec.settings())
-
-
-def spec_of(value: Any) -> Any:
-    """The settings of a backend manifold. Any other value is returned as it is."""
-    return value.spec if isinstance(value, Manifold) else value

@@ -13,7 +13,7 @@ from mlx_backend.engine.stepper import Stepper
 from mlx_backend.kernels import device
 from mlx_backend.kernels.dtypes import from_numpy
 from mlx_backend.optimizers.hyperparameters import Hyperparameters
-from mlx_backend.optimizers.settings import keeping_velocity
+from mlx_backend.optimizers.settings import keeping_velocity, replaced
 from mlx_backend.state.convert import fields_of
 from mlx_backend.state.numbers import vectors_of
 from mlx_backend.state.packing import ParameterInfo
@@ -145,7 +145,27 @@ def _check_fit(path: str, rule: refopt.Rule[Any], slot: Slot, state: refopt.Stat
 def settings_after(saved: refopt.Optimizer, own: refopt.Optimizer) -> refopt.Optimizer:
     """The saved settings, with what a load never takes from an optimizer."""
     clipping = _with_own_guards(saved.clipping, own.clipping)
-    return _with_own_predicates(replace(saved, clipping=clipping), own)
+    return _with_own_manifolds(_with_own_predicates(replace(saved, clipping=clipping), own), own)
+
+
+def _with_own_manifolds(saved: refopt.Optimizer, own: refopt.Optimizer) -> refopt.Optimizer:
+    """A record has only the name of a user's manifold. The maps must be the optimizer's."""
+    ours = own.all_manifolds()
+    for place, manifold in saved.all_manifolds().items():
+        if not manifold.is_code:
+            continue
+        if refopt.into_item(ours.get(place)) != refopt.into_item(manifold):
+            raise RecordError(
+                f"its run was on {manifold}, whose code no file holds. Make the optimizer with "
+                "that manifold, or pass keep_hyperparameters=True"
+            )
+        if isinstance(place, str):
+            saved = replace(
+                saved, manifolds=(*(dict(saved.manifolds) | {place: ours[place]}).items(),)
+            )
+        else:
+            saved = replaced(saved, place, "manifold", ours[place])
+    return saved
 
 
 def _with_own_guards(saved: refopt.Clipping, own: refopt.Clipping) -> refopt.Clipping:

@@ -67,7 +67,8 @@ class Hyperparameters:
             return {k: _plain(kind, Key(group, k), v, start, sources) for k, v in settings.items()}
 
         given = {k: v for k, v in given.items() if k != "learning_rate" or v is not None}
-        manifolds = given.pop("manifold") if isinstance(given.get("manifold"), Mapping) else {}
+        by_pattern = isinstance(spec_of(given.get("manifold")), Mapping)  # a module is a dict too
+        manifolds = given.pop("manifold") if by_pattern else {}
         given = plain(kind, None, given)
         limits = {name: given.pop(name) for name in CLIPPING & given.keys()}
         rule = kind.like(dialect, **given) if dialect else kind(**given)

@@ -9,12 +9,13 @@ from mlx_backend.engine.update import Coefficients, Scalars, Update, implements
 from mlx_backend.optimizers.base import RuleOptimizer
 from mlx_backend.optimizers.hyperparameters import Number
 from mlx_backend.optimizers.signatures import Shared, declared
-from mlx_backend.rules.coefficients import coupled_decay, decayed_rate
+from mlx_backend.rules.coefficients import decayed_rate
 from mlx_backend.rules.divisors import floored_root
 from mlx_backend.rules.riemannian import (
     FLAT,
     Manifolds,
     followed,
+    shared_coefficients,
     stabilized_point,
     tangent_gradient,
 )
@@ -28,7 +29,7 @@ class RiemannianAdagradUpdate(Update):
     def coefficients(
         rule: refopt.RiemannianAdagrad, numbers: Numbers, lr: mx.array, t: mx.array
     ) -> Scalars:
-        return coupled_decay(numbers) | {
+        return shared_coefficients(rule, numbers) | {
             "eps": numbers.eps,
             "rate": -decayed_rate(lr, numbers, t),
         }
@@ -40,7 +41,7 @@ class RiemannianAdagradUpdate(Update):
         _, square = tangent_gradient(rule, coef, x, g)
         s = state.put("sum", state["sum"] + square)
         y = followed(rule, coef, x, g, coef.rate / (floored_root(s) + coef.eps))
-        return stabilized_point(rule, state, y)
+        return stabilized_point(rule, coef, state, y)
 
 
 class RiemannianAdagrad(RuleOptimizer):
@@ -57,6 +58,7 @@ class RiemannianAdagrad(RuleOptimizer):
         manifold: Manifolds = FLAT,
         weight_decay: Number = 0.0,
         stabilize: int | None = None,
+        plain_decay: bool = False,
         lr_decay: Number = 0.0,
         **shared: Unpack[Shared],
     ) -> None: ...

@@ -100,6 +100,11 @@ def vector_of(kind: type, values: dict[str, Any]) -> mx.array:
     return mx.array(entries)
 
 
+def with_appended(vector: mx.array, number: mx.array) -> mx.array:
+    """The vector with a number for `Numbers.appended`."""
+    return mx.concatenate([vector, number.astype(vector.dtype).reshape(1)])
+
+
 def written(vector: mx.array, place: Place, value: float | mx.array) -> mx.array:
     """A copy of the vector with one number changed."""
     entries, copy = place.entries(value), vector.astype(vector.dtype)
@@ -118,6 +123,12 @@ class Numbers:
 
     def __init__(self, kind: type, vector: mx.array) -> None:
         self._places, self._vector = places(kind), vector
+
+    @property
+    def appended(self) -> mx.array:
+        """What a step has put after the hyperparameters, which is a learned curvature."""
+        last = max(own[-1] for own in self._places.values())
+        return entry(self._vector, last.offset + 1 + last.decays)
 
     def __getattr__(self, name: str) -> Any:
         values = [

@@ -195,6 +195,9 @@ def split_fields(
 
 def steps_by_rows(rule: refopt.Rule[Any], shape: Shape) -> bool:
     """Whether a step ties together no more than a short last axis, so that one kernel can do it."""
+    manifold = getattr(rule, "manifold", None)
+    if manifold and (manifold.is_code or isinstance(manifold, refopt.Product)):
+        return False
     return rule.elementwise or (rule.coupled_axes == 1 and shape[-1] <= WIDEST_POINT)
 
 

@@ -101,7 +101,7 @@ class StateStore:
         by_path = {state.info.path: state for state in states}
         together, rules = defaultdict(list), {}
         for path, (info, cohort, _, _) in sorted(by_path.items()):
-            key = info.group, path if settings.manifolds else ""
+            key = info.group, path if settings.goes_by_path else ""
             if key not in rules:
                 rules[key] = settings.rule_for(path, info.group)[0]
             together[rules[key], info.group, cohort, info.partial].append(info)

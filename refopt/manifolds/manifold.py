@@ -37,6 +37,11 @@ class Manifold(Configuration, ABC):
         for name in MAPS & vars(cls).keys():
             setattr(cls, name, _in_float64(vars(cls)[name]))
 
+    @property
+    def is_code(self) -> bool:
+        """Whether some of its maps are a user's code for the backend, which no record can hold."""
+        return False
+
     @abstractmethod
     def project(self, x: Array) -> Array:
         """The point of the manifold that stands for any array x."""

@@ -14,22 +14,28 @@ class RiemannianRule(Rule[S]):
 
     Args:
         manifold: Where the points lie. Leading axes are batch axes.
-        weight_decay: Adds weight_decay · x to the gradient.
+        weight_decay: Adds weight_decay times the manifold's `decay_gradient` to the gradient. That
+            is x, except on Lorentz and SPD.
+        plain_decay: Use x there too, although it throws a far point outward.
         stabilize: Every so many steps, project the point and the momentum back, against drift.
     """
 
     manifold: Manifold = Euclidean()
     weight_decay: NonNegative = 0.0
     stabilize: PositiveCount | None = None
+    plain_decay: bool = False
 
     @property
     def coupled_axes(self) -> int:
         """The axes of one point."""
         return self.manifold.POINT_AXES
 
-    def point_shape(self, shape: Shape) -> Shape:
-        """The shape of an array with one number per point, such as a second moment."""
-        return shape[: len(shape) - self.coupled_axes] + (1,) * self.coupled_axes
+    def tangent_gradient(self, x: Array, g: Array) -> Array:
+        """riemannian_gradient(x, g + weight_decay · decay_gradient(x)), for a g that is bounded."""
+        manifold = self.manifold
+        decay = x if self.plain_decay else manifold.decay_gradient(x)
+        g = manifold.bounded_gradient(x, g) + self.weight_decay * decay
+        return manifold.riemannian_gradient(x, g)
 
     def check_parameter(self, shape: Shape, dtype: str) -> None:
         """Raise unless such a parameter can hold points of the manifold."""

@@ -44,7 +44,7 @@ class RiemannianAdagrad(RiemannianRule[RiemannianAdagradState]):
 
     def init(self, x: Array) -> RiemannianAdagradState:
         """The sum starts at zero."""
-        return RiemannianAdagradState(sum=zeros(self.point_shape(x.shape)))
+        return RiemannianAdagradState(sum=zeros(self.manifold.moment_shape(x.shape)))
 
     def step(
         self, x: Array, g: Array, state: RiemannianAdagradState
@@ -52,14 +52,14 @@ class RiemannianAdagrad(RiemannianRule[RiemannianAdagradState]):
         """One step. ⟨·,·⟩ is the manifold's inner product at x.
 
         lr = learning_rate / (1 + (t − 1) · lr_decay)
-        r = riemannian_gradient(x, g + weight_decay · x)
+        r = riemannian_gradient(x, g + weight_decay · decay_gradient(x))
         s ← s + ⟨r, r⟩
         x ← retract(x, −lr · r / (√s + eps))
         """
         t, manifold = state.step + 1, self.manifold
         lr = self.learning_rate / (1 + (t - 1) * self.lr_decay)
-        r = manifold.riemannian_gradient(x, g + self.weight_decay * x)
-        s = state.sum + manifold.inner(x, r, r)
+        r = self.tangent_gradient(x, g)
+        s = state.sum + manifold.squared_lengths(x, r)
         x = manifold.retract(x, -lr * r / floored(np.sqrt(s) + self.eps))
         if self.stabilize and t % self.stabilize == 0:
             x = manifold.project(x)

@@ -54,7 +54,7 @@ class RiemannianAdam(RiemannianRule[RiemannianAdamState]):
 
     def init(self, x: Array) -> RiemannianAdamState:
         """All averages start at zero."""
-        m, v = zeros(x.shape), zeros(self.point_shape(x.shape))
+        m, v = zeros(x.shape), zeros(self.manifold.moment_shape(x.shape))
         return RiemannianAdamState(
             exp_avg=m, exp_avg_sq=v, max_exp_avg_sq=v if self.amsgrad else None
         )
@@ -65,7 +65,7 @@ class RiemannianAdam(RiemannianRule[RiemannianAdamState]):
         """One step. ⟨·,·⟩ is the manifold's inner product at x.
 
         lr = learning_rate / (1 + (t − 1) · lr_decay)
-        r = riemannian_gradient(x, g + weight_decay · x)
+        r = riemannian_gradient(x, g + weight_decay · decay_gradient(x))
         m ← beta1 · m + (1 − beta1) · r             c1 = 1 − beta1^t
         v ← beta2 · v + (1 − beta2) · ⟨r, r⟩        c2 = 1 − beta2^t
         w = v                       amsgrad: w = v_max ← max(v_max, v)
@@ -76,9 +76,9 @@ class RiemannianAdam(RiemannianRule[RiemannianAdamState]):
         t, manifold, (beta1, beta2) = state.step + 1, self.manifold, self.betas
         m, v, v_max = state.exp_avg, state.exp_avg_sq, state.max_exp_avg_sq
         lr = self.learning_rate / (1 + (t - 1) * self.lr_decay)
-        r = manifold.riemannian_gradient(x, g + self.weight_decay * x)
+        r = self.tangent_gradient(x, g)
         m = beta1 * m + (1 - beta1) * r
-        w = v = beta2 * v + (1 - beta2) * manifold.inner(x, r, r)
+        w = v = beta2 * v + (1 - beta2) * manifold.squared_lengths(x, r)
         if v_max is not None:
             w = v_max = np.maximum(v_max, v)
         c1, c2 = 1 - beta1**t, 1 - beta2**t
@@ -90,4 +90,7 @@ class RiemannianAdam(RiemannianRule[RiemannianAdamState]):
             y, m = manifold.stabilize(y, m)
         return y, RiemannianAdamState(t, exp_avg=m, exp_avg_sq=v, max_exp_avg_sq=v_max)
 
-    DIALECTS: ClassVar[Dialects] = {"geoopt": {}, "manopt-rs": {"eps_hat": True}}
+    DIALECTS: ClassVar[Dialects] = {
+        "geoopt": {"plain_decay": True},
+        "manopt-rs": {"plain_decay": True, "eps_hat": True},
+    }

@@ -55,14 +55,14 @@ class RiemannianSGD(RiemannianRule[RiemannianSGDState]):
     ) -> tuple[Array, RiemannianSGDState]:
         """One step.
 
-        r = riemannian_gradient(x, g + weight_decay · x)
+        r = riemannian_gradient(x, g + weight_decay · decay_gradient(x))
         b ← momentum · b + (1 − dampening) · r      not dampened at t = 1
         d = b                                       Nesterov: d = r + momentum · b
         y = retract(x, −lr · d)
         b ← transport(x, y, b), then x ← y
         """
         t, b, lr, manifold = state.step + 1, state.velocity, self.learning_rate, self.manifold
-        d = r = manifold.riemannian_gradient(x, g + self.weight_decay * x)
+        d = r = self.tangent_gradient(x, g)
         if b is not None and self.momentum:
             b = self.momentum * b + ((1 - self.dampening) * r if t > 1 else r)
             d = r + self.momentum * b if self.nesterov else b
@@ -73,4 +73,7 @@ class RiemannianSGD(RiemannianRule[RiemannianSGDState]):
             y, b = (manifold.project(y), None) if b is None else manifold.stabilize(y, b)
         return y, RiemannianSGDState(t, b)
 
-    DIALECTS: ClassVar[Dialects] = {"geoopt": {}, "manopt-rs": {}}
+    DIALECTS: ClassVar[Dialects] = {
+        "geoopt": {"plain_decay": True},
+        "manopt-rs": {"plain_decay": True},
+    }

@@ -85,8 +85,8 @@ def test_every_number_through_three_steps_with_zero_gradients(rule, own):
     "build",
     [
         lambda value: optim.Adagrad(initial_accumulator_value=value),
-        lambda value: optim.PoincareBall(value),
-        lambda value: optim.PoincareBall.like("geoopt", c=value),
+        lambda value: optim.PoincareBall(margin=value),
+        lambda value: optim.Stiefel.like("geoopt", max_step=value),
     ],
 )
 def test_a_setting_that_is_read_once_refuses_to_be_differentiated(build):

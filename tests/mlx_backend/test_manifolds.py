@@ -8,8 +8,9 @@ from conformance.checking import runner
 from conformance.targets import open_targets
 from conformance.targets.backend import EXACT_MAPS
 from mlx_backend.manifolds import counterpart
-from tests.mlx_backend.helpers import module, stepper
-from tests.support import MANIFOLDS
+from refopt.trees import flatten
+from tests.mlx_backend.helpers import module, on, packed, stepper
+from tests.support import MANIFOLDS, RIEMANNIAN
 
 
 @pytest.mark.parametrize(("spec", "shape"), MANIFOLDS[:4], ids=str)
@@ -106,3 +107,37 @@ def test_stiefels_maps_are_right_even_with_coarse_products(coarse_products):
     for device, status in (("metal-simulator", "passed"), ("cpu", "failed")):
         results = runner.check(open_targets("mlx_backend", device)[0], cases)
         assert [result.status for result in results] == [status] * 3
+
+
+@pytest.mark.parametrize("rule", RIEMANNIAN)
+@pytest.mark.parametrize(
+    ("spec", "shape"), [*MANIFOLDS, (refopt.Lorentz(max_radius=14.9), (3, 5))], ids=str
+)
+def test_a_huge_gradient_leaves_valid_points_and_finite_state(rule, spec, shape):
+    manifold, keys = counterpart(spec), iter(mx.random.split(mx.random.key(0), 9))
+    momentum = {"momentum": 0.9} if rule == "RiemannianSGD" else {}
+    optimizer = getattr(optim, rule)(0.01, manifold=manifold, **momentum)
+    x = manifold.random(shape, key=next(keys))
+    with on("graph"):
+        for size in (1e25, 1e37, 1e25, 1e25, 1, 1):
+            x = optimizer.apply_gradients(size * mx.random.normal(shape, key=next(keys)), x)
+            assert manifold.contains(x).all()
+    assert all(mx.isfinite(a).all() for a in flatten(packed(optimizer)["packs"]).values())
+
+
+@pytest.mark.parametrize(("spec", "shape"), MANIFOLDS, ids=str)
+def test_adams_first_step_does_not_depend_on_how_huge_the_gradient_is(spec, shape):
+    rng = np.random.default_rng(0)
+    x, g = mx.array(spec.random(shape, rng)), mx.array(rng.standard_normal(shape))
+    usual, huge = (
+        optim.RiemannianAdam(0.1, manifold=spec).apply_gradients(size * g, x) for size in (1, 1e30)
+    )
+    np.testing.assert_allclose(huge, usual, atol=2e-6)
+
+
+@pytest.mark.parametrize("radius", [0, 0.01, 1, 7, 11.9])
+def test_weight_decay_on_lorentz_takes_a_share_off_the_distance_from_the_origin(radius):
+    space = optim.Lorentz(4.0)
+    x = space.exp0(mx.array([0, 1.2 * radius, -1.6 * radius]))
+    y = optim.RiemannianSGD(0.1, manifold=space, weight_decay=0.5).apply_gradients(0 * x, x)
+    np.testing.assert_allclose(space.log0(y), 0.95 * space.log0(x), rtol=1e-4)
