@@ -57,3 +57,10 @@ def test_the_benchmark_runs(tmp_path):
         len({row["suite"] for row in results["rows"]}) == 7
         and (tmp_path / "benchmark.png").exists()
     )
+
+
+@pytest.mark.parametrize("model", ["ball", "lorentz"])
+def test_the_hyperbolic_classifier_learns_the_digits_and_its_curvature(model):
+    printed = run("examples.classify_digits", "--model", model, "--dim", 4, "--epochs", 10)
+    assert numbers(r"accuracy (\S+),", printed)[-1] > 0.9
+    assert abs(numbers(r"curvature (\S+)", printed)[-1] + 1) > 0.1
