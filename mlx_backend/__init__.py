@@ -13,7 +13,7 @@ from mlx.optimizers import (
 from mlx_backend import butterfly
 from mlx_backend.butterfly.twiddle_pair import TwiddleOptState
 from mlx_backend.engine.clipping import clip_grad_norm
-from mlx_backend.engine.rows import value_and_row_grad
+from mlx_backend.engine.row_gradients import value_and_row_grad
 from mlx_backend.kernels.self_check import KernelWarning
 from mlx_backend.manifolds import (
     SPD,

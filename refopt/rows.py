@@ -1,8 +1,9 @@
 """Row-sparse steps: the rows that a gradient names take a step, and the others stand still."""
 
+import numbers
 from collections.abc import Callable
 from dataclasses import dataclass, replace
-from typing import Any, Generic, TypeVar
+from typing import Any, Generic, NoReturn, Self, TypeVar
 
 import numpy as np
 
@@ -17,6 +18,9 @@ S = TypeVar("S", bound=State)
 class RowGradient(Generic[A]):
     """The gradient of a table, given for some of its rows. Repeated rows are summed.
 
+    Two of them can be added, and one can be multiplied or divided by a number, so `tree_map`
+    accumulates and averages them as it does dense gradients.
+
     Attributes:
         indices: Row numbers, in an integer array of any shape.
         values: One gradient row per index, of shape `indices.shape + table.shape[1:]`.
@@ -25,15 +29,65 @@ class RowGradient(Generic[A]):
     indices: A
     values: A
 
+    __array_ufunc__ = None  # or NumPy would take it for a single element
 
-def check_rows(table: Shape, indices: Shape, values: Shape, integers: bool) -> None:
-    """Raise unless indices and values of these shapes can address the table."""
+    def __add__(self, other: Any) -> Self:
+        if isinstance(other, int) and other == 0:  # where `sum` starts
+            return self
+        if not isinstance(other, RowGradient):
+            raise TypeError(
+                f"a RowGradient can be added only to another one, not to {type(other).__name__}"
+            )
+        (indices, values), (more_indices, more_values) = _listed(self), _listed(other)
+        if values.shape[1:] != more_values.shape[1:]:
+            raise ValueError(
+                f"rows of shape {values.shape[1:]} and {more_values.shape[1:]} cannot be added"
+            )
+        joined = values.__array_namespace__().concatenate
+        return type(self)(joined([indices, more_indices]), joined([values, more_values]))
+
+    def __mul__(self, factor: Any) -> Self:
+        return replace(self, values=self.values * _one_number(factor))
+
+    def __truediv__(self, divisor: Any) -> Self:
+        return replace(self, values=self.values / _one_number(divisor))
+
+    def __neg__(self) -> Self:
+        return self * -1
+
+    __radd__, __rmul__ = __add__, __mul__
+
+    def __getattr__(self, name: str) -> NoReturn:
+        raise AttributeError(
+            f"a RowGradient is no array, and has no {name!r}: work on its `indices` and `values`, "
+            "or use a dense gradient here"
+        )
+
+
+def _listed(gradient: RowGradient[Any]) -> tuple[Any, Any]:
+    """The indices as a vector of int64, and a row for each. The arrays may be of any library."""
+    indices, values = gradient.indices, gradient.values
+    check_rows(None, indices.shape, values.shape, "int" in str(indices.dtype))
+    rows = values.reshape(indices.size, *values.shape[indices.ndim :])
+    return indices.reshape(-1).astype(indices.__array_namespace__().int64), rows
+
+
+def _one_number(value: Any) -> Any:
+    if not isinstance(value, numbers.Number) and getattr(value, "shape", None) != ():
+        raise TypeError(f"a RowGradient can be scaled only by one number, got {value!r:.60}")
+    return value
+
+
+def check_rows(table: Shape | None, indices: Shape, values: Shape, integers: bool) -> None:
+    """Raise unless indices and values of these shapes can address the table, or with None any."""
     if not integers:
         raise TypeError("a RowGradient's indices must be integers")
-    if not table or values != indices + table[1:]:
+    row = values[len(indices) :] if table is None else table[1:]
+    if table == () or values != indices + row:
+        wanted = "any parameter" if table is None else f"a parameter of shape {table}"
         raise ValueError(
             f"a RowGradient with indices of shape {indices} and values of shape {values} "
-            f"does not fit a parameter of shape {table}"
+            f"does not fit {wanted}"
         )
 
 

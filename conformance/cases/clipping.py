@@ -87,6 +87,12 @@ MISTAKES = [
             "skipped_steps=state.skipped_steps + 1",
             "parameters={k: replace(s, step=s.step + 1) for k, s in state.parameters.items()}",
         ),
+        (
+            "clip-rows-before-summing",
+            "The norm is measured before repeated rows are summed. It must be the dense gradient's.",
+            "self.clipping.apply(values)",
+            "{k: g * self.clipping.factor(self.clipping.limits[0], global_norm([gradients[k].values])) if k in rows and self.clipping.limits else self.clipping.apply(values)[k] for k, g in values.items()}",
+        ),
     ),
 ]
 
@@ -113,8 +119,21 @@ def cases() -> list[Case]:
             )
         )
         skips[-1].request["steps"][1]["gradients"]["w1"][5] = value
+    values = np.array([[3, 1], [-1, 2], [4, 1], [1, -2], [2, 3]]) / 2
+    repeats = {"indices": np.array([4, 1, 4, 0, 4], np.int32), "values": values}
+    row_cases = [
+        r.case(
+            f"repeated-rows-{name}",
+            "clip-rows-before-summing repeated-rows-overwritten",
+            shapes=[(6, 2)],
+            g=repeats,
+            clipping=limit(**{setting: 1}),
+        )
+        for name, setting in (("norm", "max_grad_norm"), ("tensor-norm", "max_tensor_norm"))
+    ]
     return [
         *skips,
+        *row_cases,
         r.case("global-norm", "clip-per-tensor", shapes=pair, clipping=limit(max_grad_norm=1)),
         r.case(
             "long-norm",

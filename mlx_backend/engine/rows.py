@@ -1,15 +1,12 @@
 """Row-sparse gradients, with shapes that do not depend on the values of the indices."""
 
-from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import mlx.core as mx
 
-from mlx_backend.engine.ties import shared_paths
-from mlx_backend.engine.trees import locate
 from mlx_backend.kernels.dtypes import widened
-from refopt import RowGradient, trees
-from refopt.trees import Tree
+
+LONGEST_TABLE = 2**31 - 1  # MLX has no longer axis
 
 
 class Rows(NamedTuple):
@@ -59,38 +56,3 @@ def with_rows(table: mx.array, indices: mx.array, rows: mx.array) -> mx.array:
     new = table.astype(table.dtype)  # a handle of its own, which the assignment rebinds
     new[indices] = rows.reshape(len(indices), *table.shape[1:])
     return new
-
-
-def value_and_row_grad(
-    model: Tree, path: str, loss: Callable[..., Any]
-) -> Callable[..., tuple[Any, Tree]]:
-    """Like `nn.value_and_grad`, with a RowGradient for the table at `path`.
-
-    The result takes `(indices, *args)` and calls `loss(table[indices], *args)`. Meanwhile the
-    table is absent from the model, since any other use of it would get no gradient.
-    """
-
-    def value_and_gradients(indices: mx.array, *args: Any, **kwargs: Any) -> tuple[Any, Tree]:
-        others = model.trainable_parameters()
-        if path not in trees.flatten(others):
-            raise ValueError(f"the model has no trainable parameter {path!r}")
-        owner, key = locate(model, path)
-        table = owner[key]
-        for name in next((paths for paths in shared_paths(model) if path in paths), [path]):
-            locate(others, name)[0][key] = {}
-
-        def of_rows(variables: tuple[mx.array, Tree]) -> Any:
-            model.update(variables[1], strict=False)
-            return loss(variables[0], *args, **kwargs)
-
-        # The lookup must not read outside the table. The step reports the indices as given.
-        rows = table[mx.clip(indices, 0, len(table) - 1)]
-        owner[key] = {}
-        try:
-            value, (row_values, gradients) = mx.value_and_grad(of_rows)((rows, others))
-        finally:
-            owner[key] = table
-        locate(gradients, path)[0][key] = RowGradient(indices, row_values)
-        return value, gradients
-
-    return value_and_gradients

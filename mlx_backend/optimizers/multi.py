@@ -72,6 +72,12 @@ class MultiOptimizer(SavesRuns, mlx.optimizers.Optimizer):
             return next(taking, numbers[-1])
 
         chosen = {p: first_to_take(names.get(p, [p]), leaf) for p, leaf in leaves.items()}
+        for path in sparse:
+            if (kind := type(self.optimizers[chosen[path]])).__module__.startswith("mlx."):
+                raise TypeError(
+                    f"parameter {path!r} has a RowGradient, which {kind.__name__} of "
+                    "mlx.optimizers cannot take. Give it to an optimizer of mlx_backend"
+                )
         return [trees.with_leaves(tree, {p: {} for p in leaves if chosen[p] != n}) for n in numbers]
 
     def init(self, parameters: Tree) -> None:
