@@ -17,6 +17,9 @@ from mlx_backend.rules.divisors import floored, floored_root
 from mlx_backend.state.moments import Moments
 from mlx_backend.state.numbers import Numbers
 
+# The square of a larger twiddle may overflow float32, so it is shrunk first, which is exact.
+HUGE, SHRINKING = 2.0**63, 2.0**-65
+
 
 @implements(refopt.Twiddle)
 class TwiddleUpdate(Update):
@@ -36,6 +39,8 @@ class TwiddleUpdate(Update):
             return a[..., 0], a[..., 1]
 
         def on_circle(re: mx.array, im: mx.array) -> tuple[mx.array, mx.array]:
+            scale = mx.where(mx.maximum(mx.abs(re), mx.abs(im)) < HUGE, 1, SHRINKING)
+            re, im = re * scale, im * scale
             magnitude = mx.maximum(mx.sqrt(re * re + im * im), rule.TINY)
             return re / magnitude, im / magnitude
 
@@ -44,12 +49,16 @@ class TwiddleUpdate(Update):
                 return z
             return z * mx.where(coef.limit > 0, clip_factor(coef.limit, norm(z, axes)), 1)
 
+        def joined(re: mx.array, im: mx.array) -> mx.array:
+            return mx.where(is_infinite, x, mx.stack([re, im], axis=-1).reshape(x.shape))
+
+        # As under every rule, an infinite element counts as 0 and stays as it is.
+        is_infinite = mx.abs(x) == mx.inf
+        w = mx.where(is_infinite, 0, x)
         if rule.method == "sgd" and not rule.on_angles:
-            y = x - coef.rate * clipped(g, len(state.shape))
-            return (
-                mx.stack([*on_circle(*pairs(y))], axis=-1).reshape(x.shape) if rule.project else y
-            )
-        (re, im), (g_re, g_im) = on_circle(*pairs(x)), pairs(g)
+            moved = pairs(w - coef.rate * clipped(g, len(state.shape)))
+            return joined(*(on_circle(*moved) if rule.project else moved))
+        (re, im), (g_re, g_im) = on_circle(*pairs(w)), pairs(g)
         d = a = clipped(g_im * re - g_re * im, 1)
         rate, eps = (along_first_axis(value, a.shape) for value in (coef.rate, coef.eps))
         if rule.method == "adam":
@@ -60,7 +69,7 @@ class TwiddleUpdate(Update):
         if rule.method == "gauss_newton":
             d = a / floored(a * a + coef.damping)
         cos, sin = mx.cos(rate * d), mx.sin(rate * d)
-        return mx.stack([re * cos + im * sin, im * cos - re * sin], axis=-1).reshape(x.shape)
+        return joined(re * cos + im * sin, im * cos - re * sin)
 
 
 class Twiddle(RuleOptimizer):
