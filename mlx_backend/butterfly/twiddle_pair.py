@@ -9,6 +9,7 @@ import refopt
 from mlx_backend.rules.twiddle import Twiddle
 from refopt.checkpoint import Slot
 from refopt.records.files import FilePath, blaming, read_item
+from refopt.records.items import Precision
 
 
 class TwiddleOptState:
@@ -26,9 +27,9 @@ class TwiddleOptState:
         saved = refopt.Checkpoint(
             refopt.Optimizer(rule), refopt.OptimizerState(spec.step, states), slots
         )
-        self._optimizer.restore(saved, keep_hyperparameters=True)
-        for name in ("betas", "eps", "on_angles"):
+        for name in ("method", "betas", "eps", "on_angles"):
             setattr(self._optimizer, name, getattr(rule, name))
+        self._optimizer.restore(saved, keep_hyperparameters=True)
         self._spec = replace(spec, encoder=None, decoder=None)
 
     def step_pair(
@@ -62,7 +63,25 @@ class TwiddleOptState:
     def recorded(self) -> refopt.TwiddleOptState:
         """The same state in the reference, which is what `refopt.save` writes."""
         states: dict[str, Any] = self._optimizer.checkpoint().state.parameters
-        return replace(self._spec, **states)
+        begun = {name: state.copy() for name, state in states.items() if _has_begun(state)}
+        return replace(self._spec, **begun)
+
+    def into_item(self, precision: Precision | None = None) -> dict[str, Any]:
+        """The item of `refopt.TwiddleOptState`. See `refopt.into_item`."""
+        return self.recorded().into_item(precision)
+
+    @classmethod
+    def from_item(cls, item: Any) -> Self:
+        """The pair that an item of either package describes. Its moments become float32."""
+        spec = refopt.TwiddleOptState.from_item(item)
+        return cls(**spec.recorded_fields())
+
+    def copy(self) -> Self:
+        """A pair that goes on as this one would, and shares nothing with it."""
+        return self.from_item(self.into_item())
+
+    def __repr__(self) -> str:
+        return repr(self.recorded())
 
     def save(self, path: FilePath) -> None:
         """Write the state. The twiddles themselves are the caller's."""
@@ -88,3 +107,8 @@ class TwiddleOptState:
         if name.startswith("_"):
             raise AttributeError(name)
         return getattr(self.recorded(), name)
+
+
+def _has_begun(state: refopt.State) -> bool:
+    """The reference has None in place of a state that is still blank."""
+    return bool(state.step) or any(moment.any() for moment in state.moments().values())

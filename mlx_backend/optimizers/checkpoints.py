@@ -20,8 +20,8 @@ from mlx_backend.state.packing import ParameterInfo
 from mlx_backend.state.sharding import Sharding
 from mlx_backend.state.store import COUNTERS, ParameterState, group_of
 from refopt import Checkpoint, RecordError
-from refopt.arrays import Array
-from refopt.checkpoint import Slot, rule_finder
+from refopt.arrays import Array, Shape
+from refopt.checkpoint import rule_finder
 from refopt.clipping import LIMITS
 from refopt.records.extras import MlxArray, mapped
 
@@ -101,7 +101,7 @@ def _states(
             info = info._replace(dtype="float32")
         if own:
             info = info._replace(group=group_of(own, info, x))
-            _check_fit(path, rule_for(path, info.group), slot, state)
+            check_fit(path, rule_for(path, info.group), slot.shape, state)
         fields: Any = fields_of(state)
         states.append(ParameterState(info, slot.cohort, state.step, fields))
     return states
@@ -135,9 +135,10 @@ def check_shapes(saved: Checkpoint, weights: Mapping[str, Array]) -> None:
                 )
 
 
-def _check_fit(path: str, rule: refopt.Rule[Any], slot: Slot, state: refopt.State) -> None:
+def check_fit(path: str, rule: refopt.Rule[Any], shape: Shape, state: refopt.State) -> None:
+    """Raise RecordError unless the rule keeps such a state for a parameter of this shape."""
     try:
-        rule.check_state(slot.shape, state)
+        rule.check_state(shape, state)
     except (TypeError, ValueError) as error:
         raise RecordError(f"parameter {path!r}: {error}") from None
 

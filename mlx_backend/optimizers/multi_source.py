@@ -75,6 +75,23 @@ class MultiSource(Source):
                 self._optimizers[number].state = state
         self.root()
 
+    def recorded(self, path: str) -> list[Any]:
+        return [state.recorded() for state in self._own_states()]
+
+    def adopt(self, path: str, recorded: Any) -> None:
+        states = self._own_states()
+        if not isinstance(recorded, list) or len(recorded) != len(states):
+            raise RecordError(f"it does not hold the states of {len(states)} optimizers")
+        with UndoneOnError(undoing_all(self._optimizers)):
+            for state, own in zip(states, recorded, strict=True):
+                state.source.adopt("", own)
+
+    def _own_states(self) -> list[StateDict]:
+        states = [optimizer.state for optimizer in self._optimizers]
+        if not all(isinstance(state, StateDict) for state in states):
+            raise TypeError("an item needs every part to be an optimizer of mlx_backend")
+        return states
+
 
 def _packed_state(optimizer: Any) -> Any:
     state = optimizer.state

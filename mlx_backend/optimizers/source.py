@@ -47,6 +47,14 @@ class Source(abc.ABC):
     def write(self, path: str, given: dict[Any, Any], removed: list[Any]) -> None:
         """Change some keys of a branch, all or nothing."""
 
+    @abc.abstractmethod
+    def recorded(self, path: str) -> Any:
+        """A copy of a branch, as the reference's state."""
+
+    @abc.abstractmethod
+    def adopt(self, path: str, recorded: Any) -> None:
+        """The inverse of `recorded`, all or nothing."""
+
     def replace(self, given: dict[Any, Any]) -> None:
         """Change the whole state, all or nothing."""
         self.write("", given, [key for key in self.contents("") if key not in given])

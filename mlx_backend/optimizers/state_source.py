@@ -14,6 +14,8 @@ from mlx.utils import tree_map
 from mlx_backend.engine.stepper import Stepper
 from mlx_backend.kernels import device
 from mlx_backend.kernels.workarounds import has_value
+from mlx_backend.optimizers import state_records
+from mlx_backend.optimizers.checkpoints import Part
 from mlx_backend.optimizers.hyperparameters import Hyperparameters
 from mlx_backend.optimizers.source import Source
 from mlx_backend.optimizers.state_view import PACKED, StateArray
@@ -142,6 +144,21 @@ class StateSource(Source):
             self.write(path, {key: array}, [])
             self._shown[path][key], array.origin = array, self._origin(path, key)
 
+    def recorded(self, path: str) -> Any:
+        part = Part(self._hyperparameters, self._stepper)
+        views = (
+            state_records.parameter_state(part, path) if path else state_records.whole_state(part)
+        )
+        return views.copy()
+
+    def adopt(self, path: str, recorded: Any) -> None:
+        part = Part(self._hyperparameters, self._stepper)
+        if path:
+            state_records.adopt_parameter_state(part, path, recorded)
+            self._shown.pop(self._store.holders.get(path, path), None)
+        else:
+            state_records.adopt_whole_state(part, recorded)
+
     def assign(self, state: Any) -> None:
         root, packed, is_traced = self._held.get(""), self._store.state, not has_value(state)
         is_an_argument = root is not None and is_traced and has_value(packed["layout"])
@@ -153,7 +170,7 @@ class StateSource(Source):
         while self._arguments and not is_traced:  # a step that captured one needs the real arrays
             if (root := self._arguments.pop()()) is not None and not root.is_live:
                 root.give_to_mlx(packed)
-                root.set_aside(root.copy())
+                root.set_aside(root.entries())
 
     def change(self, path: str, given: dict[Any, Any], removed: list[Any]) -> None:
         outline, node = self._store.outline, self._held.get(path)

@@ -11,6 +11,10 @@ from typing import TYPE_CHECKING, Any, Self
 
 import mlx.core as mx
 
+import refopt
+from refopt.records.items import Precision
+from refopt.records.summary import summary
+
 if TYPE_CHECKING:
     from mlx_backend.optimizers.source import Source
 
@@ -37,7 +41,7 @@ class StateDict(MutableMapping[Any, Any], dict[Any, Any]):  # type: ignore[metac
 
     def set_aside(self, kept: dict[Any, Any] | None = None) -> Iterable[Any]:
         """Keep the present values from now on, or stand for another dict. Returns the values."""
-        self._kept = self.copy() if kept is None else kept
+        self._kept = self.entries() if kept is None else kept
         _real.__setitem__(self, SET_ASIDE, True)  # a step that was compiled still needs PACKED
         return self._kept.values()
 
@@ -51,8 +55,33 @@ class StateDict(MutableMapping[Any, Any], dict[Any, Any]):  # type: ignore[metac
         _real.pop(self, SET_ASIDE, None)
         _real.__setitem__(self, PACKED, packed)
 
-    def copy(self) -> dict[Any, Any]:
+    def entries(self) -> dict[Any, Any]:
+        """A plain dict of its branches and arrays, which still show the optimizer's state."""
         return self.source.contents(self.path) if self._kept is None else dict(self._kept)
+
+    def copy(self) -> dict[Any, Any]:
+        """A plain tree that no step or edit of the optimizer reaches, and that reaches none."""
+        return copy.deepcopy(self.entries())
+
+    def recorded(self) -> Any:
+        """A copy as the reference's state: an `OptimizerState`, or one parameter's `State`."""
+        return self._live_source().recorded(self.path)
+
+    def into_item(self, precision: Precision | None = None) -> Any:
+        """The item of the reference's state. See `refopt.into_item`."""
+        return refopt.into_item(self, precision)
+
+    def from_item(self, item: Any) -> Self:
+        """Take the values of an item, in place. If it does not fit, RecordError, and no change."""
+        self._live_source().adopt(self.path, refopt.from_item(item))
+        return self
+
+    def _live_source(self) -> "Source":
+        if not self.is_live:
+            raise refopt.RecordError(
+                "this state was set aside by an assignment. Read `optimizer.state` anew"
+            )
+        return self.source
 
     def _change(self, given: dict[Any, Any], removed: list[Any]) -> None:
         if self._kept is None:
@@ -84,38 +113,38 @@ class StateDict(MutableMapping[Any, Any], dict[Any, Any]):  # type: ignore[metac
         return self[key]
 
     def items(self) -> Any:
-        return self.copy().items()
+        return self.entries().items()
 
     def values(self) -> Any:
-        return self.copy().values()
+        return self.entries().values()
 
     def __iter__(self) -> Iterator[Any]:
-        return iter(self.copy())
+        return iter(self.entries())
 
     def __reversed__(self) -> Iterator[Any]:
-        return reversed(self.copy())
+        return reversed(self.entries())
 
     def __len__(self) -> int:
-        return len(self.copy())
+        return len(self.entries())
 
     def __ne__(self, other: object) -> bool:
         return not self == other
 
     def __or__(self, other: Any) -> Any:
-        return self.copy() | dict(other)
+        return self.entries() | dict(other)
 
     def __ror__(self, other: Any) -> Any:
-        return dict(other) | self.copy()
+        return dict(other) | self.entries()
 
     def __ior__(self, other: Any) -> Any:
         self.update(other)
         return self
 
     def __repr__(self) -> str:
-        return repr(self.copy())
+        return summary(self)
 
     def __reduce_ex__(self, protocol: Any) -> Any:
-        return dict, (self.copy(),)
+        return dict, (self.entries(),)
 
 
 class StateList(MutableSequence[Any], list[Any]):  # type: ignore[metaclass, misc]
@@ -143,21 +172,26 @@ class StateList(MutableSequence[Any], list[Any]):  # type: ignore[metaclass, mis
 
     def set_aside(self) -> Iterable[Any]:
         """Keep the present branches from now on, and return them."""
-        self._kept = self.copy()
+        self._kept = self.entries()
         return self._kept
 
     def put_back(self) -> None:
         """Show the optimizer's state again."""
         self._kept = None
 
-    def copy(self) -> list[Any]:
+    def entries(self) -> list[Any]:
+        """A plain list of its branches, which still show the optimizer's state."""
         return list(self.source.contents(self.path).values() if self._kept is None else self._kept)
+
+    def copy(self) -> list[Any]:
+        """See `StateDict.copy`."""
+        return copy.deepcopy(self.entries())
 
     def _edit(self, method: Callable[..., None], *args: Any) -> None:
         if self._kept is not None:
             method(self._kept, *args)
             return
-        old = self.copy()
+        old = self.entries()
         method(new := list(old), *args)
         given = {i: child for i, child in enumerate(new) if i >= len(old) or child is not old[i]}
         self.source.change(self.path, given, list(range(len(new), len(old))))
@@ -165,7 +199,7 @@ class StateList(MutableSequence[Any], list[Any]):  # type: ignore[metaclass, mis
     def __getitem__(self, place: Any) -> Any:
         if self._kept is None and not isinstance(place, slice):
             return self.source.value(self.path, range(len(self))[place])
-        return self.copy()[place]
+        return self.entries()[place]
 
     def __setitem__(self, place: Any, value: Any) -> None:
         if self._kept is None and not isinstance(place, slice):
@@ -183,10 +217,10 @@ class StateList(MutableSequence[Any], list[Any]):  # type: ignore[metaclass, mis
         return self.source.length(self.path) if self._kept is None else len(self._kept)
 
     def __iter__(self) -> Iterator[Any]:
-        return iter(self.copy())
+        return iter(self.entries())
 
     def __eq__(self, other: object) -> bool:
-        return isinstance(other, list) and self.copy() == list(other)
+        return isinstance(other, list) and self.entries() == list(other)
 
     def __ne__(self, other: object) -> bool:
         return not self == other
@@ -198,10 +232,10 @@ class StateList(MutableSequence[Any], list[Any]):  # type: ignore[metaclass, mis
         return [*other, *self]
 
     def __repr__(self) -> str:
-        return repr(self.copy())
+        return summary(self)
 
     def __reduce_ex__(self, protocol: Any) -> Any:
-        return list, (self.copy(),)
+        return list, (self.entries(),)
 
 
 class StateArray(mx.array):

@@ -1,5 +1,6 @@
 """Objects as plain items: dicts, lists, numbers, text and arrays, ready for CBOR."""
 
+import copy
 import dataclasses
 import functools
 from typing import Any, ClassVar, Literal, Self
@@ -7,6 +8,7 @@ from typing import Any, ClassVar, Literal, Self
 import numpy as np
 
 from refopt.arrays import Array, dtype_named
+from refopt.records.summary import summary
 from refopt.validation import conform, conform_fields
 
 Precision = Literal["half", "full", "double"]
@@ -26,9 +28,20 @@ class Recordable:
     def __init_subclass__(cls, **kwargs: Any) -> None:
         super().__init_subclass__(**kwargs)
         Recordable.TYPES.setdefault(cls.__name__, cls)
+        cls.__repr__ = cls.__repr__  # type: ignore[method-assign]  # or `dataclass` writes its own
 
     def __post_init__(self) -> None:
         conform_fields(self)
+
+    def __repr__(self) -> str:
+        kind: Any = type(self)
+        shown = (field.name for field in dataclasses.fields(kind) if field.repr)
+        fields = ", ".join(f"{name}={summary(getattr(self, name))}" for name in shown)
+        return f"{kind.__qualname__}({fields})"
+
+    def copy(self) -> Self:
+        """An equal object that shares no array, dict or list with this one."""
+        return copy.deepcopy(self)
 
     @classmethod
     def moment_orders(cls) -> dict[str, int]:
