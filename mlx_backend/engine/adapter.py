@@ -52,6 +52,7 @@ class Adapter(NamedTuple):
         joined = []
         for path, own in self.positions.items():
             x, parts = xs[own[0]], [gs[i] for i in own]
+            parts = [g for g in parts if not _has_no_rows(g)] or parts[:1]
             if path in self.complex_paths:
                 x, parts = as_pairs(x), list(map(_paired, parts))
             if len(parts) > 1:
@@ -66,6 +67,10 @@ class Adapter(NamedTuple):
         for (path, own), x in zip(self.positions.items(), new, strict=True):
             by_position |= dict.fromkeys(own, as_complex(x) if path in self.complex_paths else x)
         return [by_position[position] for position in range(len(by_position))]
+
+
+def _has_no_rows(g: Any) -> bool:
+    return isinstance(g, GivenRows) and all(getattr(part, "size", None) == 0 for part in g)
 
 
 def _paired(g: Any) -> Any:

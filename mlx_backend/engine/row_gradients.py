@@ -1,6 +1,5 @@
 """Differentiates a loss with respect to some rows of a model's tables."""
 
-import functools
 import operator
 from collections.abc import Callable, Sequence
 from typing import Any, NoReturn
@@ -38,8 +37,8 @@ def value_and_row_grad(
     table is absent from the model, since any other use of it would get no gradient.
 
     With a list of paths, `indices` is a list with an array for each, and the loss gets a list of
-    rows. A table that is named more than once, under any of its paths, gets one RowGradient
-    with all of those rows, under the path that names it first.
+    rows. A table that is named more than once gets one RowGradient with all of those rows, under
+    the path that names it first. The other paths of a shared table get one without rows.
     """
     if isinstance(path, str):
         of_one = value_and_row_grad(model, [path], lambda rows, /, *a, **k: loss(*rows, *a, **k))
@@ -73,11 +72,13 @@ def value_and_row_grad(
             model.update(others, strict=False)
             for path, (owner, key) in places.items():
                 owner[key] = tables[path]
-        parts: dict[str, list[RowGradient[mx.array]]] = {}
+        parts: dict[str, list[RowGradient[mx.array]]] = {name: [] for name in first_names}
         for path, own, values in zip(paths, indices, row_values, strict=True):
-            parts.setdefault(first_names[path], []).append(RowGradient(own, values))
-        for path, of_table in parts.items():
-            operator.setitem(*locate(gradients, path), functools.reduce(operator.add, of_table))
+            parts[first_names[path]].append(RowGradient(own, values))
+        for name, of_table in parts.items():
+            operator.setitem(
+                *locate(gradients, name), sum(of_table) or _no_rows(tables[first_names[name]])
+            )
         return value, gradients
 
     return value_and_gradients
@@ -101,6 +102,10 @@ def _check_lookups(tables: dict[str, mx.array], paths: list[str], indices: Any) 
 def _rows_of(table: mx.array, indices: mx.array) -> mx.array:
     """The lookup must not read outside the table. The step reports the indices as given."""
     return table[mx.clip(indices.astype(mx.int64), 0, len(table) - 1)]
+
+
+def _no_rows(table: mx.array) -> RowGradient[mx.array]:
+    return RowGradient(mx.zeros(0, mx.int32), mx.zeros((0, *table.shape[1:]), table.dtype))
 
 
 def _first_names(model: Tree, paths: list[str]) -> dict[str, str]:

@@ -71,7 +71,7 @@ def test_a_table_that_is_named_again_gets_one_gradient_under_its_first_name():
     gradient_of = optim.value_and_row_grad(model, PATHS, loss_of(model))
     gradients = gradient_of(list(map(mx.array, INDICES)))[1]
     assert gradients["users"]["weight"].indices.tolist() == [4, 1, 4, 0, 1, 4]
-    assert gradients["again"] == {"weight": {}}
+    assert gradients["again"]["weight"].values.shape == (0, 3)
 
 
 def test_narrow_indices_reach_into_a_long_table():
@@ -222,3 +222,15 @@ def test_a_multi_optimizer_gives_each_table_to_its_part():
     for path, rate in zip(PATHS[:2], (1, 2), strict=True):
         expected = rate * dense(flatten(gradients)[path], len(moves[path]))
         np.testing.assert_allclose(moves[path], expected, atol=1e-5)
+
+
+@pytest.mark.parametrize("path", ["a.tables.0", "b.tables.0"])
+def test_the_new_parameters_of_a_shared_table_fit_the_model(path):
+    tower = module(tables=[mx.ones((3, 1))])
+    model, optimizer = module(a=tower, b=tower), optim.SGD(1.0)
+    gradients = optim.value_and_row_grad(model, path, mx.sum)(mx.array([1]))[1]
+    model.update(optimizer.apply_gradients(tree_map(operator.add, gradients, gradients), model))
+    assert tower.tables[0].flatten().tolist() == [1, -1, 1]
+    rows = {"tables": [flatten(gradients)[path]]}
+    with pytest.raises(ValueError, match="under one path and no other"):
+        optimizer.update(model, {"a": rows, "b": rows})
