@@ -11,7 +11,14 @@ from mlx_backend.engine.checks import check_gradient
 from mlx_backend.engine.graph_runner import GraphRunner
 from mlx_backend.engine.kernel_runner import KernelRunner
 from mlx_backend.engine.routes import Route, Stop
-from mlx_backend.engine.rows import Rows, refuse_outside, summed, with_rows
+from mlx_backend.engine.rows import (
+    WORTH_WRITING,
+    Rows,
+    refuse_outside,
+    summed,
+    with_rows,
+    writing_rows,
+)
 from mlx_backend.engine.step import is_taken
 from mlx_backend.engine.trees import Pairs
 from mlx_backend.kernels import device
@@ -52,6 +59,7 @@ class OneStep:
         self.totals: dict[str, Any] = rates._asdict()
         self._vectors = route.vectors(rates.numbers, curvatures)
         self._fields: dict[str, Fields] = {}
+        self._row_writes: list[Any] = []
         if not self.clipping.skips:
             self._count(taken=1)  # now, so that a CPU evaluates it together with the inputs
         here = device.current()
@@ -155,12 +163,20 @@ class OneStep:
             self.kernels = self._generated.name
         return rows.indices, *(new or self._graph.step_rows(stop, table, rows))
 
+    def _with_rows(self, table: mx.array, indices: mx.array, rows: mx.array, own: bool) -> mx.array:
+        """The table with new rows. One whose memory is the step's `own` gets them in `commit`."""
+        if not own:
+            return with_rows(table, indices, rows)
+        self._row_writes.append(writing_rows(table, indices, rows))
+        return table
+
     def finish(self, owners: Pairs | None) -> list[mx.array]:
         """The new parameters. With `owners`, the old ones will be replaced and are not needed."""
         packs, with_kernel = self.state["packs"], self._with_kernel
         claimed = {}
         if self._launcher is device.CPU:
-            claimed = cpu.claim_memory(with_kernel, packs, owners)
+            many_rows = [s for s, (_, x, _) in self._new_rows.items() if x.size >= WORTH_WRITING]
+            claimed = cpu.claim_memory(with_kernel + many_rows, packs, owners)
         new = self._xs + self.route.stand_in_xs
         results = {}
         for stop in with_kernel:
@@ -172,9 +188,11 @@ class OneStep:
             results[stop] = self._graph.step(stop, *own, self._streams.get(stop))
         for stop, (indices, x, fields) in self._new_rows.items():
             tables = {
-                name: with_rows(a, indices, fields[name]) for name, a in packs[stop.name].items()
+                name: self._with_rows(a, indices, fields[name], stop in claimed)
+                for name, a in packs[stop.name].items()
             }
-            results[stop] = [with_rows(stop.pick(new)[0], indices, x)], tables
+            table = self._with_rows(stop.pick(new)[0], indices, x, claimed.get(stop, False))
+            results[stop] = [table], tables
         for stop, (xs, self._fields[stop.name]) in results.items():
             for position, x in zip(stop.positions, xs, strict=True):
                 new[position] = x
@@ -184,6 +202,7 @@ class OneStep:
         """No Python runs between these calls, so Ctrl-C comes before all of them or after."""
         actions: list[Any] = [
             *self._generated.pending(cpu.threads_for(self.place)),
+            *self._row_writes,
             functools.partial(self.state["packs"].update, self._fields),
             functools.partial(self.state.update, self.totals),
             *also,

@@ -1,12 +1,16 @@
 """Row-sparse gradients, with shapes that do not depend on the values of the indices."""
 
+import functools
+import operator
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import mlx.core as mx
 
-from mlx_backend.kernels.dtypes import widened
+from mlx_backend.kernels.dtypes import to_numpy, widened
 
 LONGEST_TABLE = 2**31 - 1  # MLX has no longer axis
+WORTH_WRITING = 1 << 15  # elements; MLX scatters fewer sooner than a table is claimed
 
 
 class Rows(NamedTuple):
@@ -56,3 +60,12 @@ def with_rows(table: mx.array, indices: mx.array, rows: mx.array) -> mx.array:
     new = table.astype(table.dtype)  # a handle of its own, which the assignment rebinds
     new[indices] = rows.reshape(len(indices), *table.shape[1:])
     return new
+
+
+def writing_rows(table: mx.array, indices: mx.array, rows: mx.array) -> Callable[[], object]:
+    """A call that overwrites rows of a table in a CPU's memory, which nothing else may share.
+
+    NumPy copies whole rows, where MLX's scatter on a CPU goes element by element.
+    """
+    new = to_numpy(rows).reshape(len(indices), *table.shape[1:])
+    return functools.partial(operator.setitem, to_numpy(table), to_numpy(indices), new)

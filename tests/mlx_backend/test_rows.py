@@ -73,14 +73,15 @@ def test_a_row_out_of_range_raises_plainly_and_is_skipped_when_compiled(bad):
     assert model.table[:, 0].tolist() == [-2, 0, -1, 0] and optimizer.skipped_rows == 3
 
 
-def test_a_plain_step_does_not_copy_the_table_or_touch_the_callers():
-    model, optimizer = module(table=mx.zeros((500_000, 2))), optim.Adam(0.1)
+@pytest.mark.parametrize(("length", "count"), [(500_000, 9), (5_000_000, 2**14)])
+def test_a_plain_step_does_not_copy_the_table_or_touch_the_callers(length, count):
+    model, optimizer = module(table=mx.zeros((length, 2))), optim.Adam(0.1)
     kept = model.table
     for _ in range(3):
         mx.eval(model.state, optimizer.state)
         mx.reset_peak_memory()
         resident = mx.get_active_memory()
-        optimizer.update(model, rows(model, mx.arange(9)))
+        optimizer.update(model, rows(model, mx.arange(count)))
     mx.eval(model.state, optimizer.state)
     assert mx.get_peak_memory() - resident < kept.nbytes / 10
     assert not kept.any() and model.table[8, 0].item() == pytest.approx(-0.3)
@@ -122,3 +123,26 @@ def test_value_and_row_grad_is_the_dense_gradient_in_rows():
     assert mx.allclose(
         mx.zeros((5, 3)).at[gradient.indices].add(gradient.values), dense["embed"]["weight"]
     )
+
+
+@pytest.mark.parametrize("dtype", [mx.float32, mx.bfloat16], ids=str)
+@pytest.mark.parametrize("assigns", [False, True])
+def test_many_rows_are_written_in_place_with_the_same_bits(dtype, assigns, monkeypatch):
+    start = mx.random.normal((40_000, 2), key=mx.random.key(0)).astype(dtype)
+    batches, original = mx.arange(51_000).reshape(3, -1) * 7 % 30_000, snapshot(start)
+
+    def run():
+        model, optimizer, seen = module(table=start), optim.AdamW(0.1, max_grad_norm=1.0), []
+        for indices in batches:
+            gradients = rows(model, indices)
+            if assigns:
+                optimizer.update(model, gradients)
+            else:
+                model.update(optimizer.apply_gradients(gradients, model))
+            seen.append(optimizer.checkpoint(model))  # which no later step may change
+        return seen
+
+    with on("cpu"):
+        in_place = run()
+        monkeypatch.setattr("mlx_backend.engine.one_step.WORTH_WRITING", 2**31)
+        assert same_bits(in_place, run()) and same_bits(snapshot(start), original)
