@@ -14,6 +14,7 @@ from mlx_backend.engine.routes import Route, Stop
 from mlx_backend.engine.rows import (
     WORTH_WRITING,
     Rows,
+    explaining_lost_rows,
     refuse_outside,
     summed,
     with_rows,
@@ -65,7 +66,8 @@ class OneStep:
         here = device.current()
         # A GPU's kernels are nodes of the graph, so there a trace needs nothing of its own.
         is_lazy = bool(here.launcher and here.launcher.traceable)
-        self._is_eager = not is_lazy and try_async_eval(self._inputs(pairs))
+        with explaining_lost_rows(bool(route.row_positions)):
+            self._is_eager = not is_lazy and try_async_eval(self._inputs(pairs))
         is_traced = not is_lazy and not self._is_eager
         self._launcher = None if is_traced else here.launcher
         self._generated = KernelRunner(self._launcher, self.state, self.totals, self._vectors)
@@ -103,7 +105,9 @@ class OneStep:
         """Raise for an index out of range, or count it where values cannot be read."""
         outside = [rows.outside for rows in sparse.values()]
         # A graph that both gathers from a table and scatters into it copies the whole table.
-        if not try_eval([*self._new_rows.values(), outside]):
+        with explaining_lost_rows(True):
+            has_values = try_eval([*self._new_rows.values(), outside])
+        if not has_values:
             skipped = sum(count.astype(mx.uint64) for count in outside)
             self.totals["skipped_rows"] = self.state["skipped_rows"] + skipped
             return

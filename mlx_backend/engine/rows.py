@@ -1,8 +1,9 @@
 """Row-sparse gradients, with shapes that do not depend on the values of the indices."""
 
+import contextlib
 import functools
 import operator
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 import mlx.core as mx
@@ -53,6 +54,20 @@ def refuse_outside(rows: Rows, given: mx.array, length: int) -> None:
         indices: Any = given.flatten().tolist()
         row = next(index for index in indices if not 0 <= index < length)
         raise IndexError(f"row {row} is out of range for a table of {length} rows")
+
+
+@contextlib.contextmanager
+def explaining_lost_rows(has_rows: bool) -> Iterator[None]:
+    """`mx.compile` takes a RowGradient that is returned for a constant, whose arrays are empty."""
+    try:
+        yield
+    except RuntimeError as error:
+        if has_rows and "without a primitive" in str(error):
+            error.add_note(
+                "A compiled function cannot return a RowGradient. Take the step inside it, or "
+                "return the gradient's indices and values."
+            )
+        raise
 
 
 def with_rows(table: mx.array, indices: mx.array, rows: mx.array) -> mx.array:

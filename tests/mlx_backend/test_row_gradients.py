@@ -234,3 +234,13 @@ def test_the_new_parameters_of_a_shared_table_fit_the_model(path):
     rows = {"tables": [flatten(gradients)[path]]}
     with pytest.raises(ValueError, match="under one path and no other"):
         optimizer.update(model, {"a": rows, "b": rows})
+
+
+@pytest.mark.parametrize("device", ["cpu", "metal"])
+def test_a_row_gradient_that_left_a_compiled_function_is_explained(device):
+    model, optimizer = module(table=mx.ones((3, 2))), optim.SGD(1.0)
+    with on(device):
+        gradient_of = mx.compile(optim.value_and_row_grad(model, "table", mx.sum), model.state)
+        with pytest.raises(RuntimeError, match="cannot return a RowGradient"):
+            optimizer.update(model, gradient_of(mx.array([1]))[1])
+    assert optimizer.step == 0 and model.table.sum() == 6
