@@ -14,7 +14,8 @@ from conformance.protocol import requests
 from conformance.protocol.case import Case, Reply, Request
 from conformance.targets.calls import answer_call
 from conformance.targets.mlx_device import choose_device, full_products
-from conformance.targets.target import CannotRunError, Run, Target
+from conformance.targets.run import Run
+from conformance.targets.target import CannotRunError, Target
 from mlx_backend.kernels.device import SIMULATOR, Device, acting_as, current
 from mlx_backend.kernels.dtypes import from_numpy, to_numpy
 from mlx_backend.kernels.launchers import compiler

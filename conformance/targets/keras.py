@@ -10,7 +10,8 @@ import numpy as np
 
 from conformance.protocol import requests
 from conformance.protocol.case import Reply, Request
-from conformance.targets.target import Run, Target
+from conformance.targets.run import Run
+from conformance.targets.target import Target
 from refopt.arrays import Array
 
 RENAMED = {"eps": "epsilon", "alpha": "rho", "decay_rate": "beta_2_decay"}

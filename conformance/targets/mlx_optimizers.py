@@ -11,7 +11,8 @@ from mlx.utils import tree_map
 from conformance.protocol import requests
 from conformance.protocol.case import Reply, Request
 from conformance.targets.mlx_device import choose_device, full_products
-from conformance.targets.target import Run, Target
+from conformance.targets.run import Run
+from conformance.targets.target import Target
 from mlx_backend.kernels.dtypes import from_numpy, to_numpy
 from refopt.arrays import Array
 from refopt.rule import rule_named, rules

@@ -8,7 +8,8 @@ import optax
 
 from conformance.protocol import requests
 from conformance.protocol.case import Reply, Request
-from conformance.targets.target import CannotRunError, Run, Target
+from conformance.targets.run import Run
+from conformance.targets.target import CannotRunError, Target
 from refopt.arrays import FLOATS, Array
 
 # For each rule, our names for the arguments that optax has, and its own.

@@ -11,7 +11,8 @@ import torch
 
 from conformance.protocol import requests
 from conformance.protocol.case import Reply, Request
-from conformance.targets.target import CannotRunError, Run, Target
+from conformance.targets.run import Run
+from conformance.targets.target import CannotRunError, Target
 from refopt.arrays import FLOATS, Array, dtype_named
 from refopt.interop.torch_settings import TORCH_MOMENTS, TORCH_SETTINGS
 from refopt.rule import rule_named

@@ -9,7 +9,8 @@ import refopt
 from conformance.protocol import requests
 from conformance.protocol.case import Reply, Request
 from conformance.targets.calls import answer_call
-from conformance.targets.target import Run, Target
+from conformance.targets.run import Run
+from conformance.targets.target import Target
 from refopt.arrays import Array
 
 
