@@ -14,6 +14,16 @@ ARGUMENTS = "np.where(infinite, 0, wide), g.astype(np.float64)"
 CALL = f"step(rule, {ARGUMENTS}, state)"
 STORE = "storage.store(new, state,"
 INDEX = "np.arange(x.size).reshape(x.shape)"
+USUAL = {
+    "learning_rate": (1e-6, 1),
+    "betas": (0.5, 0.999),
+    **dict.fromkeys(["momentum", "alpha", "rho"], (0.25, 0.99)),
+    "eps": (1e-10, 1),
+    "weight_decay": (1e-2, 1),
+    "decay_rate": (-0.8, -0.5),
+    "clip_threshold": (0.5, 1),
+    "ns_steps": (2, 5),
+}
 
 MISTAKES = [
     *mistakes_in(
@@ -59,6 +69,54 @@ MISTAKES = [
             "In 16-bit parameters, whole blocks of 16 elements are not updated; only the tail is.",
             STORE,
             f"storage.store(np.where({INDEX} < x.size // 16 * 16 * (x.itemsize == 2), wide, new), state,",
+        ),
+        (
+            "chunk-tail-skipped",
+            "In a long tensor, the elements after the last whole chunk of 65,536 are not updated.",
+            STORE,
+            f"storage.store(np.where({INDEX} < (x.size >> 16 << 16 or x.size), new, wide), state,",
+        ),
+        (
+            "long-tensor-cut-off",
+            "Only the first 2²⁰ elements of a tensor are updated, as when a grid has too few blocks.",
+            STORE,
+            f"storage.store(np.where({INDEX} < 2**20, new, wide), state,",
+        ),
+        (
+            "last-tile-skipped",
+            "In a matrix of several tiles, the last tile of 32 columns is not updated.",
+            STORE,
+            "storage.store(np.where(np.arange(x.shape[-1]) < ((x.shape[-1] - 1) // 32 * 32 or 32), new, wide) if x.ndim == 2 else new, state,",
+        ),
+        (
+            "scalars-skipped",
+            "A parameter of rank 0 is not updated.",
+            STORE,
+            "storage.store(new if x.ndim else wide, state,",
+        ),
+        (
+            "zero-gradient-skipped",
+            "A step whose gradient is all zeros is skipped. Moments, count and decay must go on.",
+            "if x.size:",
+            "if not g.any(): return (x, state)\n    if x.size:",
+        ),
+        (
+            "settings-clamped",
+            "A hyperparameter is clamped to its usual range.",
+            CALL,
+            f"step(replace(rule, **{{k: np.clip(getattr(rule, k), *ends).tolist() for k, ends in {USUAL}.items() if np.any(getattr(rule, k, 0)) and (k != 'eps' or not np.ndim(rule.eps))}}), {ARGUMENTS}, state)",
+        ),
+        (
+            "strides-ignored",
+            "A strided parameter is read as if its elements lay side by side.",
+            "x = as_floats('the parameter', x)",
+            "x = np.lib.stride_tricks.as_strided(x, x.shape, x.copy('K').strides)",
+        ),
+        (
+            "offset-ignored",
+            "A view is read from the start of its buffer, and not from its own first element.",
+            "x = as_floats('the parameter', x)",
+            "x = x.base[:-1].reshape(x.shape) if np.shape(x.base) == (x.size + 1,) else x",
         ),
         (
             "float32-arithmetic",
@@ -127,6 +185,18 @@ MISTAKES = [
             "list(self.clipping.apply(values).items())[:12]",
         ),
         (
+            "stopped-at-empty",
+            "The tensors after an empty one are not updated.",
+            "x = leaves[path]",
+            "x = leaves[path]\n            if not x.size: states[path] = self.rule.init(x); break",
+        ),
+        (
+            "groups-ignored",
+            "Every group steps with the first one's rate and hyperparameters.",
+            "group = self.group_of(path, x)",
+            "group = None",
+        ),
+        (
             "tensors-swapped",
             "Tensors of one shape that are stepped as a batch come back in the wrong order.",
             "trees.with_leaves(parameters, leaves)",
@@ -141,6 +211,12 @@ MISTAKES = [
     ),
     *mistakes_in(
         optimizer._read_gradients,
+        (
+            "gradient-strides-ignored",
+            "A strided gradient is read as if its elements lay side by side.",
+            "as_floats('the gradient', g)",
+            "np.lib.stride_tricks.as_strided(g, g.shape, g.copy('K').strides)",
+        ),
         (
             "idle-rows-step",
             "Rows without a gradient decay and coast. In a row-sparse step they stand still.",
@@ -158,7 +234,23 @@ MISTAKES = [
         ),
     ),
     *mistakes_in(
+        ReferenceRun.step,
+        ("maximize-ignored", "`maximize` has no effect.", "self.request.get('maximize')", "False"),
+        (
+            "gradient-buffer-kept",
+            "A moment starts as the caller's own gradient buffer, which the caller then overwrites.",
+            "self.parameters, self.state = optimizer.step(",
+            "self.state = replace(self.state, parameters={k: replace(s, **{n: abs(gradients[k]).flat[:m.size].reshape(m.shape) for n, m in list(s.moments().items())[:1]}) for k, s in self.state.parameters.items()}) if self.request.get('reuses_gradients') and self.state.step == 1 else self.state; self.parameters, self.state = optimizer.step(",
+        ),
+    ),
+    *mistakes_in(
         ReferenceRun.reload,
+        (
+            "state-narrowed-on-load",
+            "Moments lose bits in saving and loading, as when they are cast to the parameter's dtype.",
+            "refopt.into_item(self.state)",
+            "refopt.into_item(self.state, 'full' if self.request['dtype'] == 'float64' else 'half' if self.request['dtype'] != 'float32' else None)",
+        ),
         (
             "state-lost-on-load",
             "The state starts afresh after it is saved and loaded.",

@@ -5,6 +5,7 @@ import numpy as np
 import refopt
 from conformance.cases.adam import LOUD
 from conformance.protocol.case import Case
+from conformance.suite import at_scale
 from conformance.suite.mistakes import mistakes_in
 from conformance.suite.recipes import Recipes
 from refopt.clipping import Clipping, global_norm
@@ -134,6 +135,7 @@ def cases() -> list[Case]:
     return [
         *skips,
         *row_cases,
+        *at_scale.clipped(r),
         r.case("global-norm", "clip-per-tensor", shapes=pair, clipping=limit(max_grad_norm=1)),
         r.case(
             "long-norm",

@@ -2,7 +2,7 @@
 
 import refopt
 from conformance.protocol.case import Case
-from conformance.suite import battery
+from conformance.suite import at_scale, battery
 from conformance.suite.mistakes import mistakes_in
 from conformance.suite.recipes import Recipes
 
@@ -22,6 +22,7 @@ def cases() -> list[Case]:
     ball = Recipes(refopt.RiemannianAdagrad, {"eps": 1 / 16}).on(refopt.PoincareBall(), (3, 5))
     return [
         *battery.trajectories(ball, "poincare-ball/"),
+        *at_scale.rows(ball, "poincare-ball/", 5),
         battery.row_gradient(ball),
         *battery.noisy_runs(
             ball.on(refopt.Lorentz(k=4), (3,)),

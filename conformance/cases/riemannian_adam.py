@@ -5,7 +5,7 @@ from typing import Any
 import refopt
 from conformance.cases.adam import LOUD
 from conformance.protocol.case import Case
-from conformance.suite import battery
+from conformance.suite import at_scale, battery
 from conformance.suite.manifolds import MANIFOLDS, rough_on_each
 from conformance.suite.mistakes import mistakes_in
 from conformance.suite.recipes import Recipes, generator, ordinary, slug
@@ -122,6 +122,7 @@ def cases() -> list[Case]:
         *battery.lifecycle(sphere),
         *battery.many_tensors(sphere, [(rows, 3) for rows in range(1, 15)], "sphere/"),
         ball.case("poincare-ball/long-points", "radam-no-transport", shapes=[(3, 131)], steps=2),
+        *at_scale.rows(ball, "poincare-ball/", 5),
         *battery.late_steps(sphere, "sphere/"),
         *rough_on_each(r, amsgrad=True, weight_decay=1 / 8),
         battery.row_gradient(ball),

@@ -3,7 +3,7 @@
 import refopt
 from conformance.cases.adam import LOUD
 from conformance.protocol.case import Case
-from conformance.suite import battery
+from conformance.suite import at_scale, battery
 from conformance.suite.mistakes import mistakes_in
 from conformance.suite.recipes import Recipes
 
@@ -54,6 +54,7 @@ def cases() -> list[Case]:
     r = Recipes(refopt.Twiddle, LOUD, shape=(24,))
     return [
         *battery.trajectories(r, "adam/"),
+        *at_scale.rows(r, "adam/", 2),
         *battery.late_steps(r, "adam/"),
         *battery.noisy_runs(r, [(8,), (8,), (2, 3, 2)], {"grad_clip": 2.0}, prefix="adam/"),
         r.case("adam/angles", "twiddle-no-conjugate twiddle-not-normalized t-off-by-one"),

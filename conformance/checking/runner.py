@@ -11,6 +11,7 @@ from pathlib import Path
 from conformance.protocol.case import Case
 from conformance.protocol.judge import Result, judge
 from conformance.suite import records
+from conformance.suite.spreading import spread
 from conformance.suite.tolerances import restated
 from conformance.targets.target import CannotRunError, Target, UnsupportedError
 from refopt.rule import rules
@@ -50,9 +51,12 @@ def check_case(target: Target, case: Case) -> Result:
     if target.like:
         case = _restated(case, target.like.lower())
     try:
+        full = spread(case)
         # An adapter that writes into its arrays must not spoil the case.
-        reply = target.run(copy.deepcopy(case.request))
-        return judge(target.name, case, reply, target.declares(case.subject, "read-state"))
+        reply = target.run(copy.deepcopy(full.request))
+        result = judge(target.name, full, reply, target.declares(case.subject, "read-state"))
+        is_bulk = case.tensors and result.status == "passed"
+        return replace(result, case=case, outputs={}) if is_bulk else result
     except UnsupportedError as error:
         return Result(target.name, case, "failed", f"declared, but replied unsupported: {error}")
     except Exception as error:

@@ -27,6 +27,8 @@ class Case:
         exact: Beginnings of the paths whose values are defined bit for bit.
         omitted: Beginnings of the paths that are not compared.
         expected: For each path in the reply, its "value", "tolerance" and "dtype".
+        tensors: In a large case, the arrays above are small patterns. This then lists the real
+            parameters, each as its pattern's name and its shape. See `suite.spreading`.
     """
 
     id: str
@@ -37,6 +39,13 @@ class Case:
     exact: list[str] = field(default_factory=list)
     omitted: list[str] = field(default_factory=list)
     expected: dict[str, dict[str, Array | Any]] = field(default_factory=dict)
+    tensors: list[Any] = field(default_factory=list)
+
+    @property
+    def is_large(self) -> bool:
+        """Whether it is stored as patterns, or has been spread from them to many values."""
+        arrays = self.request.get("parameters", {}).values()
+        return bool(self.tensors) or len(arrays) > 64 or sum(x.size for x in arrays) > 4000
 
     @property
     def dtype(self) -> str:

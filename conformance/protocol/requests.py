@@ -12,7 +12,9 @@ from refopt.rule import rule_named
 # in a case that changes it, and such a case only if it declares the setting by name.
 LATER_SETTINGS = frozenset({"ns_coefficients", "plain_decay"})
 # Likewise for the features that put a new key, or an empty array, into a request.
-LATER_FEATURES = frozenset({"groups", "maximize", "empty-tensor"})
+LATER_FEATURES = frozenset(
+    {"groups", "maximize", "empty-tensor", "layout", "reused-gradients", "mixed-dtypes"}
+)
 
 
 def settings_of(configuration: Configuration) -> dict[str, Any]:
@@ -29,7 +31,12 @@ def rule_of(request: Request) -> refopt.Rule[Any]:
 
 def optimizer_of(request: Request) -> refopt.Optimizer:
     """The reference's optimizer for a request."""
-    return refopt.Optimizer(rule_of(request), clipping=refopt.Clipping(**request["clipping"] or {}))
+    groups = tuple(
+        refopt.Group(group["parameters"], lr_scale=group["lr_scale"], **group["settings"])
+        for group in request.get("groups", ())
+    )
+    clipping = refopt.Clipping(**request["clipping"] or {})
+    return refopt.Optimizer(rule_of(request), groups=groups, clipping=clipping)
 
 
 def given_settings(request: Request) -> dict[str, Any]:

@@ -9,7 +9,8 @@ import numpy as np
 import refopt
 from conformance.protocol.case import Case
 from conformance.protocol.requests import in_dialect
-from conformance.suite.recipes import Recipes, generator, ordinary
+from conformance.suite import at_scale, in_practice
+from conformance.suite.recipes import Recipes, generator, option_names, ordinary
 from refopt.arrays import Shape
 
 RANKS: list[Shape] = [(), (3,), (3, 2), (2, 3, 2), (2, 3, 1, 2)]
@@ -116,7 +117,7 @@ def noisy_runs(
 ) -> Iterator[Case]:
     """Each set of options on tensors of several ranks, in a run that is not smooth."""
     for chosen in options:
-        name = "-".join([f"{prefix}rough", *chosen]).replace("_", "-")
+        name = option_names([f"{prefix}rough", *chosen])
         yield recipes.case(
             name, "zero-rate-skipped", shapes=shapes, steps=6, rough=True, needs=needs, **chosen
         )
@@ -137,11 +138,19 @@ def late_steps(recipes: Recipes, prefix: str = "") -> Iterator[Case]:
 
 def standard(recipes: Recipes, *options: dict[str, Any], matrices: bool = False) -> list[Case]:
     """The cases that every Euclidean rule gets. `options` are the settings worth combining."""
+    sized = at_scale.whole_tensors if recipes.kind.WHOLE_TENSOR else at_scale.elementwise
     cases = [
         *trajectories(recipes),
         *late_steps(recipes),
         *lifecycle(recipes),
         *shapes_and_dtypes(recipes, matrices),
+        *sized(recipes, *options),
+        *in_practice.extremes(recipes),
+        *in_practice.durations(recipes),
+        *in_practice.layouts(recipes),
+        *in_practice.reloads(recipes, *options),
+        *in_practice.groups(recipes),
+        *in_practice.maximizing(recipes, *options),
     ]
     cases += many_tensors(recipes, [(1, n) if matrices else (n,) for n in LENGTHS])
     # One shape comes twice, for implementations that batch equal shapes.

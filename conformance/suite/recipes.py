@@ -2,7 +2,7 @@
 
 import re
 import zlib
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -29,6 +29,11 @@ def ordinary(rng: np.random.Generator, shape: Shape) -> Array:
 def slug(name: str) -> str:
     """ "RiemannianAdam" as "riemannian-adam"."""
     return re.sub(r"(?<=Riemannian)|(?<=Poincare)", "-", name).lower()
+
+
+def option_names(names: Iterable[str]) -> str:
+    """Settings' names as part of an id."""
+    return "-".join(names).replace("_", "-")
 
 
 def manifold_needs(manifold: refopt.Manifold) -> list[str]:

@@ -55,7 +55,7 @@ def fill(recipes: Iterable[Case], directory: Path = GOLDEN) -> list[str]:
     for recipe in recipes:
         stored = old.get(recipe.id)
         # Random numbers and libm differ between platforms, so inputs that are stored stay.
-        if stored and _alike(stored.request, recipe.request):
+        if stored and stored.tensors == recipe.tensors and _alike(stored.request, recipe.request):
             recipe = replace(recipe, request=stored.request)
         case = with_expectations(recipe)
         check_sharp(case)

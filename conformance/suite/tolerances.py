@@ -10,11 +10,13 @@ import numpy as np
 from conformance.protocol.case import Case, Request
 from conformance.protocol.requests import in_dialect
 from conformance.suite import noise
+from conformance.suite.spreading import depends_on_size, spread, with_gathered_expectations
 from conformance.targets.reference import ReferenceTarget
 from refopt.arrays import FLOATS, Array
 from refopt.trees import flatten
 
 RUNS = 24
+RUNS_AT_SCALE = 8
 # A tolerance is this many times the root mean square error of the noisy runs. That is the worst
 # case for up to 64 errors of equal size, and a true rounding error is at most the noise's.
 SPREADS = 8
@@ -30,10 +32,19 @@ def outputs(request: Request) -> dict[str, Any]:
 
 def with_expectations(case: Case) -> Case:
     """The case with its expected values and tolerances."""
+    # A pattern has not the axes that a layout is about, and no value depends on a layout.
+    plain = replace(case, request=case.request | {"layout": {}})
+    filled = replace(_derived(plain, RUNS), request=case.request)
+    if depends_on_size(case):
+        return with_gathered_expectations(filled, _derived(spread(plain), RUNS_AT_SCALE))
+    return filled
+
+
+def _derived(case: Case, count: int) -> Case:
     stored, values = outputs(case.request), outputs(_widened(case.request, noisy=False))
     kind = noise.FLOAT64 if case.dtype == "float64" else noise.FLOAT32
     with noise.erring_like(kind, seed=zlib.crc32(case.id.encode())):
-        runs = [outputs(_widened(case.request, noisy=True)) for _ in range(RUNS)]
+        runs = [outputs(_widened(case.request, noisy=True)) for _ in range(count)]
     expected = {}
     for path, result in stored.items():
         if path.startswith(("gradients.", *case.omitted)):

@@ -29,6 +29,7 @@ class BackendRun(Run):
     def __init__(self, request: Request, compiled: bool) -> None:
         super().__init__(request)
         self.compiled = compiled
+        self.buffers: dict[str, mx.array] = {}
         self.parameters = {
             path: self.laid_out("parameters", x, from_numpy)
             for path, x in request["parameters"].items()
@@ -46,6 +47,7 @@ class BackendRun(Run):
 
     def build(self) -> None:
         settings = requests.rule_of(self.request).settings() | (self.request["clipping"] or {})
+        settings["groups"] = requests.optimizer_of(self.request).groups
         optimizer = self.optimizer = getattr(mlx_backend, self.request["rule"])(**settings)
 
         def apply(gradients: dict[str, Any], parameters: dict[str, mx.array]) -> Any:
@@ -59,6 +61,10 @@ class BackendRun(Run):
     def step(self, learning_rate: float, step: dict[str, Any]) -> dict[str, Array]:
         self.optimizer.learning_rate = learning_rate
         given = requests.gradients_of(step, lambda g: self.laid_out("gradients", g, from_numpy))
+        if self.request.get("reuses_gradients"):
+            for path, g in given.items():
+                given[path] = self.buffers.setdefault(path, mx.zeros_like(g))
+                given[path][...] = g
         gradients = {k: g if isinstance(g, mx.array) else vars(g) for k, g in given.items()}
         self.parameters |= self.apply(gradients, self.parameters)
         return {path: to_numpy(g) for path, g in given.items() if isinstance(g, mx.array)}
@@ -76,7 +82,7 @@ class BackendRun(Run):
 
 class BackendTarget(Target):
     version = f"MLX {mx.__version__}"  # type: ignore[attr-defined]
-    supports = {"*": {"*", *requests.LATER_SETTINGS}}  # noqa: RUF012
+    supports = {"*": {"*", *requests.LATER_SETTINGS, *requests.LATER_FEATURES}}  # noqa: RUF012
 
     def __init__(self, device: str | None, compiled: bool) -> None:
         if device == SIMULATOR.name:
@@ -96,7 +102,7 @@ class BackendTarget(Target):
         self.compiles_slowly = sys.platform == "linux" and self.place == mx.cpu  # it calls g++
 
     def lacks(self, case: Case) -> list[str]:
-        return ["float64"] if case.dtype == "float64" else []
+        return [need for need in case.needs if need in ("float64", "maximize")]
 
     def run(self, request: Request) -> Reply:
         products = nullcontext() if request.get("function") in EXACT_MAPS else full_products()

@@ -28,7 +28,10 @@ class ReferenceRun(Run):
         gradients = requests.gradients_of(
             step, lambda g: self.laid_out("gradients", g, np.asanyarray)
         )
-        self.parameters, self.state = optimizer.step(self.parameters, gradients, self.state)
+        downhill = (
+            {k: -g for k, g in gradients.items()} if self.request.get("maximize") else gradients
+        )
+        self.parameters, self.state = optimizer.step(self.parameters, downhill, self.state)
         return {path: g for path, g in gradients.items() if isinstance(g, np.ndarray)}
 
     def reload(self) -> None:
@@ -41,7 +44,7 @@ class ReferenceRun(Run):
 class ReferenceTarget(Target):
     name = "refopt"
     version = f"NumPy {np.__version__}"
-    supports = {"*": {"*", *requests.LATER_SETTINGS}}  # noqa: RUF012
+    supports = {"*": {"*", *requests.LATER_SETTINGS, *requests.LATER_FEATURES}}  # noqa: RUF012
 
     def run(self, request: Request) -> Reply:
         if request["kind"] == "call":

@@ -2,8 +2,12 @@
 
 from typing import Any
 
+import numpy as np
+
 from conformance.protocol.case import Reply, Request
 from refopt.arrays import Array
+
+FILLER = 7  # what lies in memory between the elements of a view
 
 
 class Run:
@@ -35,6 +39,14 @@ class Run:
 
     def laid_out(self, role: str, array: Array, convert: Any) -> Any:
         """A converted copy of one of the "parameters" or "gradients", laid out as requested."""
-        if self.request["transposed"] == role:
+        layout = self.request.get("layout", {}).get(role)
+        if layout == "transposed" or self.request["transposed"] == role:
             return convert(array.swapaxes(-1, -2).copy()).swapaxes(-1, -2)
+        if layout == "channels-last":
+            return convert(array.transpose(0, 2, 3, 1).copy()).swapaxes(1, 3).swapaxes(2, 3)
+        if layout == "strided":
+            return convert(np.stack([array, np.full_like(array, FILLER)], axis=-1))[..., 0]
+        if layout == "offset":
+            padded = np.concatenate([np.full(1, FILLER, array.dtype), array.ravel()])
+            return convert(padded)[1:].reshape(array.shape)
         return convert(array.copy())
