@@ -72,7 +72,9 @@ class BackendRun(Run):
     def reload(self) -> None:
         with tempfile.TemporaryDirectory() as folder:
             self.optimizer.save(path := Path(folder) / "run.cbor", self.parameters)
+            rate = self.optimizer.learning_rate
             self.build()
+            self.optimizer.learning_rate = rate  # or the load would warn that it differs
             self.optimizer.load(path, self.parameters)
 
     def outputs(self) -> Reply:
