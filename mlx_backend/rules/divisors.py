@@ -14,8 +14,9 @@ LEAST_DIVISOR = math.sqrt(LEAST_SQUARE)
 
 
 def floored_square(square: mx.array) -> mx.array:
-    """The square plus about the smallest normal number, which is quicker than a maximum."""
-    return square + mx.array(_least_square(square.dtype), square.dtype)
+    """The square, but at least about the smallest normal number. `mx.maximum` is slower."""
+    least = mx.array(_least_square(square.dtype), square.dtype)
+    return mx.where(square < least, least, square)
 
 
 def floored_root(square: mx.array) -> mx.array:
