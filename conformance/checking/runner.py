@@ -2,22 +2,20 @@
 
 import copy
 import fnmatch
-import functools
 import tomllib
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
 
 from conformance.protocol.case import Case
+from conformance.protocol.declaration import OWN_DIALECT
+from conformance.protocol.declaring import dialects
 from conformance.protocol.judge import Result, judge
 from conformance.suite import records
+from conformance.suite.restating import concerns, restated, too_loose
 from conformance.suite.spreading import spread
-from conformance.suite.tolerances import restated
 from conformance.targets.target import CannotRunError, Target, UnsupportedError
-from refopt.rule import rules
 from refopt.validation import choose
-
-_restated = functools.lru_cache(1024)(restated)  # the variants of a target share their cases
 
 
 def select(patterns: Sequence[str] = (), dtype: str | None = None) -> list[Case]:
@@ -31,30 +29,44 @@ def select(patterns: Sequence[str] = (), dtype: str | None = None) -> list[Case]
     ]
 
 
-def dialects() -> list[str]:
-    """The name of every dialect."""
-    return list(dict.fromkeys(name for rule in rules().values() for name in rule.DIALECTS))
-
-
 def cases_for(target: Target, cases: Sequence[Case]) -> list[Case]:
     """The cases that concern a target. One with a dialect is not asked about the others."""
-    if target.like is None:
-        return list(cases)
-    choose("dialect", target.like, dialects())
-    return [case for case in cases if not case.pinned]
+    if target.like is not None:
+        choose("dialect", target.like, [OWN_DIALECT, *dialects()])
+    return [case for case in cases if concerns(case, target.declaration_for(case))]
 
 
 def check_case(target: Target, case: Case) -> Result:
     """One verdict. Whatever the target raises fails this case and no other."""
     if lacking := target.lacks(case):
         return Result(target.name, case, "unsupported", f"needs {', '.join(lacking)}")
-    if target.like:
-        case = _restated(case, target.like.lower())
+    declaration = target.declaration_for(case)
+    try:
+        case = _without_fixed_settings(target, restated(case, declaration))
+    except ValueError as error:
+        return Result(target.name, case, "unsupported", f"does not fit the declaration: {error}")
+    result = _answered(target, case, declaration.overwrites_gradients)
+    if result.status == "passed" and (reason := too_loose(case, declaration)):
+        return Result(target.name, case, "unsupported", reason)
+    return result
+
+
+def _without_fixed_settings(target: Target, case: Case) -> Case:
+    """A setting that the target has at the case's value, and cannot be told, is not given."""
+    fixed = {need for need in case.needs if not target.declares(case.subject, need)}
+    if not fixed or "given" not in case.request:
+        return case
+    given = [name for name in case.request["given"] if name not in fixed]
+    return replace(case, request=case.request | {"given": given})
+
+
+def _answered(target: Target, case: Case, overwrites_gradients: bool) -> Result:
     try:
         full = spread(case)
         # An adapter that writes into its arrays must not spoil the case.
         reply = target.run(copy.deepcopy(full.request))
-        result = judge(target.name, full, reply, target.declares(case.subject, "read-state"))
+        reads_state = target.declares(case.subject, "read-state")
+        result = judge(target.name, full, reply, reads_state, overwrites_gradients)
         is_bulk = case.tensors and result.status == "passed"
         return replace(result, case=case, outputs={}) if is_bulk else result
     except UnsupportedError as error:

@@ -104,6 +104,9 @@ def _add_target(command: argparse.ArgumentParser, required: bool) -> None:
 def _add_selection(command: argparse.ArgumentParser) -> None:
     command.add_argument("--like", metavar="DIALECT", help="expect this library's mathematics")
     command.add_argument(
+        "--declare", type=Path, metavar="FILE", help="a TOML file of the intended differences"
+    )
+    command.add_argument(
         "--dtype", type=str.lower, choices=["float64", "float32", "bfloat16", "float16"]
     )
     command.add_argument(

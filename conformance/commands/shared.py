@@ -8,6 +8,7 @@ from typing import TypeVar
 from rich.console import Console
 from rich.progress import track
 
+from conformance.protocol.declaring import Declared, named_subjects
 from conformance.targets import open_targets
 from conformance.targets.process import ProcessTarget
 from conformance.targets.target import Target
@@ -33,9 +34,26 @@ def targets_of(arguments: Namespace) -> Iterator[list[Target]]:
     try:
         if arguments.exec is not None:
             targets[0].require_device(arguments.device)
-        for target in targets:
-            target.like = getattr(arguments, "like", None) or target.like
+        _declare(targets, arguments)
         yield targets
     finally:
         for target in targets:
             target.close()
+
+
+def declared_in(arguments: Namespace) -> list[Declared]:
+    """The file of --declare, and then --like, which overrides every dialect in it."""
+    path, like = (getattr(arguments, option, None) for option in ("declare", "like"))
+    return [source for source in (path, like and {"like": like}) if source]
+
+
+def _declare(targets: list[Target], arguments: Namespace) -> None:
+    for source in declared_in(arguments):
+        for target in targets:
+            target.declare(source)
+        supported = {subject for target in targets for subject in target.supports}
+        idle = [subject for subject in named_subjects(source) if subject not in supported]
+        if idle and "*" not in supported:
+            raise ValueError(f"{source}: {targets[0].name} has no {' and no '.join(idle)}")
+    for target in targets:
+        target.like = getattr(arguments, "like", None) or target.like

@@ -60,11 +60,13 @@ def shares(got: Any, expected: Any, tolerance: Any) -> Array:
     return np.where(np.isnan(share), np.inf, share)
 
 
-def judge(target: str, case: Case, reply: Reply, reads_state: bool) -> Result:
+def judge(
+    target: str, case: Case, reply: Reply, reads_state: bool, overwrites_gradients: bool = False
+) -> Result:
     """The verdict on a reply. State is required only of a target that declares it."""
     replied = flatten(reply)
     mismatches, problems, outputs = [], [], {}
-    for path, expected in _expectations(case):
+    for path, expected in case.expected.items() if overwrites_gradients else _expectations(case):
         required = path.startswith(("parameters.", "results.")) or (
             reads_state and path.startswith("state.") and not path.endswith(".step")
         )

@@ -11,6 +11,7 @@ from contextlib import contextmanager
 from contextvars import ContextVar
 from typing import Any, NamedTuple
 
+import ml_dtypes
 import numpy as np
 
 from refopt.arrays import Array
@@ -36,6 +37,7 @@ FLOAT32 = Format(2.0**-24, 2.0**-126)
 FLOAT64 = Format(2.0**-51, 2.0**-1022)
 
 _noise: ContextVar[tuple[Format, np.random.Generator]] = ContextVar("noise")
+_narrow: ContextVar[np.dtype | None] = ContextVar("narrow", default=None)
 
 
 @contextmanager
@@ -46,6 +48,45 @@ def erring_like(kind: Format, seed: int) -> Iterator[None]:
         yield
     finally:
         _noise.reset(token)
+
+
+@contextmanager
+def rounding_results_to(dtype: np.dtype) -> Iterator[None]:
+    """Within this block, each array that an operation returns is also rounded to this dtype.
+
+    That is how libraries compute in 16 bits: in float32 inside an operation, sums included.
+    Scalars are left alone, as they are hyperparameters and what is computed from them.
+    """
+    token = _narrow.set(dtype)
+    try:
+        yield
+    finally:
+        _narrow.reset(token)
+
+
+def spacing(magnitude: Array, dtype: np.dtype) -> Array:
+    """The distance between neighbouring numbers of this dtype, at this magnitude."""
+    limits = ml_dtypes.finfo(dtype)
+    exponent = np.frexp(np.maximum(magnitude, float(limits.smallest_normal)))[1] - 1
+    return np.ldexp(1.0, exponent - limits.nmant)
+
+
+def rounded(value: Array, gap: Callable[[Array], Array]) -> "Noisy":
+    """The value as if rounded to the nearest level, where `gap` gives the levels' distance.
+
+    The levels are shifted at random. So each error is uniform within half a gap, and yet equal
+    values err alike, as they really do. Rounding keeps a zero, and never changes a sign.
+    """
+    plain = np.asarray(value)
+    magnitude, shift = abs(plain), _noise.get()[1].random()
+    gaps = gap(magnitude)
+    level = np.maximum(np.rint(magnitude / gaps + shift) - shift, 0)
+    return np.asarray(np.sign(plain) * level * gaps).view(Noisy)
+
+
+def rounded_to(value: Array, dtype: np.dtype) -> "Noisy":
+    """The value as if rounded to the nearest number of this dtype."""
+    return rounded(value, lambda magnitude: spacing(magnitude, dtype))
 
 
 def _disturbed(value: Any, size: Any) -> "Noisy":
@@ -88,6 +129,9 @@ class Noisy(np.ndarray):
         else:
             size = WEIGHTS.get(ufunc.__name__, 1) * abs(result)
         result = _disturbed(result, size)
+        narrow = _narrow.get()
+        if narrow is not None and result.ndim and WEIGHTS.get(ufunc.__name__, 1):
+            result = rounded_to(result, narrow)
         if out is not None:
             out[0][...] = result
         return result

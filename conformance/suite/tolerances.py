@@ -1,18 +1,18 @@
 """Expected values, and tolerances that are derived from the arithmetic and never tuned."""
 
+import functools
 import zlib
 from dataclasses import replace
 from typing import Any
 
-import ml_dtypes
 import numpy as np
 
 from conformance.protocol.case import Case, Request
-from conformance.protocol.requests import in_dialect
 from conformance.suite import noise
+from conformance.suite.precisions import FULL, Precision
 from conformance.suite.spreading import depends_on_size, spread, with_gathered_expectations
 from conformance.targets.reference import ReferenceTarget
-from refopt.arrays import FLOATS, Array
+from refopt.arrays import FLOATS
 from refopt.trees import flatten
 
 RUNS = 24
@@ -30,21 +30,22 @@ def outputs(request: Request) -> dict[str, Any]:
         return flatten(ReferenceTarget().run(request))
 
 
-def with_expectations(case: Case) -> Case:
-    """The case with its expected values and tolerances."""
+def with_expectations(case: Case, precision: Precision = FULL) -> Case:
+    """The case with its expected values, and the tolerances for a target of this precision."""
     # A pattern has not the axes that a layout is about, and no value depends on a layout.
     plain = replace(case, request=case.request | {"layout": {}})
-    filled = replace(_derived(plain, RUNS), request=case.request)
+    filled = replace(_derived(plain, RUNS, precision), request=case.request)
     if depends_on_size(case):
-        return with_gathered_expectations(filled, _derived(spread(plain), RUNS_AT_SCALE))
+        return with_gathered_expectations(filled, _derived(spread(plain), RUNS_AT_SCALE, precision))
     return filled
 
 
-def _derived(case: Case, count: int) -> Case:
+def _derived(case: Case, count: int, precision: Precision) -> Case:
     stored, values = outputs(case.request), outputs(_widened(case.request, noisy=False))
     kind = noise.FLOAT64 if case.dtype == "float64" else noise.FLOAT32
-    with noise.erring_like(kind, seed=zlib.crc32(case.id.encode())):
-        runs = [outputs(_widened(case.request, noisy=True)) for _ in range(count)]
+    noisy = functools.partial(_widened, case.request, True, "float32-angles" in precision.names)
+    with noise.erring_like(kind, seed=zlib.crc32(case.id.encode())), np.errstate(all="ignore"):
+        runs = [flatten(precision.run(noisy(), case.dtype)) for _ in range(count)]
     expected = {}
     for path, result in stored.items():
         if path.startswith(("gradients.", *case.omitted)):
@@ -57,7 +58,9 @@ def _derived(case: Case, count: int) -> Case:
             errors = np.array([np.asarray(run[path]) - value for run in runs])
             tolerance = SPREADS * np.sqrt(np.mean(errors**2, axis=0)) + noise.FLOAT32.tiny
             if dtype.itemsize == 2:
-                tolerance += _spacing(abs(value) + tolerance, dtype) / 2
+                tolerance += noise.spacing(abs(value) + tolerance, dtype) * precision.last_rounding
+            if precision.names:  # where the noise has run away, any finite number will do
+                tolerance = np.fmin(tolerance, np.finfo(np.float32).max)
         checks_dtype = path.startswith(("parameters.", "results."))
         expected[path] = {
             "value": value,
@@ -65,14 +68,6 @@ def _derived(case: Case, count: int) -> Case:
             "dtype": dtype.name if checks_dtype else None,
         }
     return replace(case, expected=expected)
-
-
-def restated(case: Case, dialect: str) -> Case:
-    """The case for an implementation of this dialect."""
-    request = in_dialect(case.request, dialect)
-    if all(request.get(key) == case.request.get(key) for key in ("settings", "clipping")):
-        return case
-    return with_expectations(replace(case, request=request))
 
 
 def check_sharp(case: Case) -> None:
@@ -86,13 +81,7 @@ def check_sharp(case: Case) -> None:
             raise ValueError(f"{case.id}: {path} changes by {change:.2g}, within {tolerance:.2g}")
 
 
-def _spacing(magnitude: Array, dtype: np.dtype) -> Array:
-    limits = ml_dtypes.finfo(dtype)
-    exponent = np.floor(np.log2(np.maximum(magnitude, float(limits.smallest_normal))))
-    return 2 ** (exponent - limits.nmant)
-
-
-def _widened(request: Request, noisy: bool) -> Request:
+def _widened(request: Request, noisy: bool, noisy_angles: bool = False) -> Request:
     """The request in float64 throughout, so that nothing is rounded for storage."""
 
     def convert(item: Any) -> Any:
@@ -105,6 +94,6 @@ def _widened(request: Request, noisy: bool) -> Request:
         return noise.Rounded(item) if noisy and isinstance(item, float) else item
 
     wide = convert(request) | {"dtype": "float64"}
-    if request.get("function") == "rotary":  # its angles are specified to be exact
+    if request.get("function") == "rotary" and not noisy_angles:  # they are specified as exact
         wide["settings"] = request["settings"]
     return wide

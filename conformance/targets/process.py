@@ -62,7 +62,8 @@ class ProcessTarget(Target):
             self.device = conform("device", hello.get("device") or "cpu", str)
             self.like = conform("like", hello.get("like"), str | None)
             self.supports = conform("supports", hello.get("supports"), dict[str, tuple[str, ...]])
-        except (ChildError, OSError, TypeError, IndexError) as error:
+            self.declare(conform("declarations", hello.get("declarations") or {}, dict[str, Any]))
+        except (ChildError, OSError, TypeError, ValueError, IndexError) as error:
             self.close()
             raise CannotRunError(f"no handshake with {command!r}: {error}") from None
 

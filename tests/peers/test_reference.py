@@ -12,9 +12,11 @@ from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
 
 import refopt
 from conformance.checking import runner
+from conformance.protocol.declaration import Declaration
 from conformance.protocol.requests import in_dialect
 from conformance.suite.recipes import Recipes
-from conformance.suite.tolerances import outputs, restated, with_expectations
+from conformance.suite.restating import restated
+from conformance.suite.tolerances import outputs, with_expectations
 from conformance.targets import open_targets
 from conformance.targets.geoopt import MAPS, their_manifold
 from refopt.rule import rules
@@ -163,7 +165,7 @@ def test_each_dialect_follows_its_library_with_a_large_eps_and_a_change_of_rate(
     if (dialect, rule) == ("torch", "Muon"):
         # It iterates in bfloat16, so it is no float32 peer. Its scale and decay still show.
         moved = (
-            restated(case, dialect).expected["parameters.w"]["value"]
+            restated(case, Declaration(dialect)).expected["parameters.w"]["value"]
             - case.request["parameters"]["w"]
         )
         assert np.linalg.norm(
