@@ -30,9 +30,12 @@ def parser() -> argparse.ArgumentParser:
     for form in ("json", "junit", "html"):
         check.add_argument(f"--{form}", type=Path, metavar="FILE", help="write this report too")
 
-    _add_target(
-        command("identify", "Find an implementation's dialect from its outputs"), required=True
-    )
+    identify = command("identify", "Find an implementation's declarations from its outputs")
+    identify.epilog = "Exit status: 0 if they explain everything, 1 if not, 2 if it cannot run."
+    _add_target(identify, required=True)
+    identify.add_argument("--declare", type=Path, metavar="FILE", help="take its names from here")
+    identify.add_argument("--write", type=Path, metavar="FILE", help="write a file for --declare")
+    identify.add_argument("--force", action="store_true", help="overwrite that file if it exists")
 
     export = command("export", "Write the golden records and their schema to a folder")
     export.add_argument("directory", type=Path)

@@ -23,6 +23,10 @@ KEYS = {field.name: field.type for field in dataclasses.fields(Declaration)}
 UNDECLARABLE = ("dialect", "manifold", "state_dtype", "rounding")
 
 
+class Declarations(dict[str, Declaration]):
+    """What has been read: a whole declaration for every subject, and one for the `OTHERS`."""
+
+
 def dialects() -> list[str]:
     """The name of every dialect."""
     return list(dict.fromkeys(name for rule in rules().values() for name in rule.DIALECTS))
@@ -51,15 +55,15 @@ def switches(subject: str) -> dict[str, tuple[Any, ...]]:
     }
 
 
-def read_declarations(
-    source: Declared, below: Mapping[str, Declaration] | None = None
-) -> dict[str, Declaration]:
+def read_declarations(source: Declared, below: Declarations | None = None) -> Declarations:
     """Each subject's declaration. What the source does not mention stays as it is `below`."""
+    if isinstance(source, Declarations):
+        return source
     with _blaming(source):
         shared, tables = _split(source)
-        found = {}
+        found = Declarations()
         for subject in (*subjects(), OTHERS):
-            declaration = (below or {}).get(subject, Declaration())
+            declaration = below[subject] if below else Declaration()
             with _blaming(f"[{subject}]"):
                 for table in (_part_for(subject, shared), tables.get(subject, {})):
                     declaration = _amended(subject, declaration, table)
@@ -128,7 +132,7 @@ def _known(key: str, subject: str) -> list[str]:
         return list(rules()[subject].DIALECTS)
     if key == "moments":
         return ["step", *rules()[subject]().blank_state((2, 2)).moment_orders()]
-    return list(declarable_settings(subject))
+    return [*declarable_settings(subject), *["maximize"] * (key == "arguments")]
 
 
 def _checked(table: Mapping[str, Any], scope: list[str]) -> dict[str, Any]:

@@ -6,7 +6,7 @@ from dataclasses import replace
 
 from conformance.protocol.case import Case, Reply, Request
 from conformance.protocol.declaration import Declaration
-from conformance.protocol.declaring import OTHERS, Declared, read_declarations
+from conformance.protocol.declaring import OTHERS, Declarations, Declared, read_declarations
 from conformance.protocol.requests import LATER_FEATURES, LATER_SETTINGS
 
 
@@ -26,6 +26,7 @@ class Target:
         declarations: Where it differs from refopt on purpose: the path of a TOML file, or what
             such a file holds. A table may be a `Declaration`. See docs/declarations.md.
         reads_names: Which of a declaration's "arguments" and "moments" it acts on.
+        own_defaults: Have a wrapper pass only the settings that a case chose.
         compiles_slowly: Have `refopt check` spread the subjects over several processes.
         supports: For each subject, such as "Adam", its features. "*" stands for all of either,
             except the `LATER_SETTINGS` and `LATER_FEATURES`.
@@ -37,11 +38,11 @@ class Target:
     like: str | None = None
     declarations: Declared | None = None
     reads_names: Collection[str] = ()
+    own_defaults: bool = False
     compiles_slowly: bool = False
     supports: Mapping[str, Collection[str]] = {}
 
-    _amendments: tuple[Declared, ...] = ()
-    _read: tuple[object, dict[str, Declaration]] = (None, {})
+    _read_from: object = ()
 
     def run(self, request: Request) -> Reply:
         """Answer one request, as docs/protocol.md says. Arrays are NumPy's."""
@@ -59,18 +60,22 @@ class Target:
                         f"{self.name} is sent refopt's names and translates them itself, "
                         f"so {key} cannot be declared for it"
                     )
-        self._amendments += (source,)
+        self.declarations = read_declarations(source, below=self._declared())
 
     def declaration(self, subject: str) -> Declaration:
         """What it has declared for this subject. Without a dialect there, `like` applies."""
-        sources = (self.declarations or {}, *self._amendments)
-        if self._read[0] != sources:
-            found: dict[str, Declaration] = {}
-            for source in sources:
-                found = read_declarations(source, below=found)
-            self._read = copy.deepcopy(sources), found
-        own = self._read[1].get(subject, self._read[1][OTHERS])
+        declared = self._declared()
+        own = declared.get(subject, declared[OTHERS])
         return replace(own, like=own.like or self.like)
+
+    def _declared(self) -> Declarations:
+        """`declarations` is read when it is first needed, and again after it has changed."""
+        if isinstance(self.declarations, Declarations):
+            return self.declarations
+        if self._read_from != self.declarations:
+            self._read = read_declarations(self.declarations or {})
+            self._read_from = copy.deepcopy(self.declarations)
+        return self._read
 
     def declaration_for(self, case: Case) -> Declaration:
         """The one that a case is judged by. A case of clipping takes its steps with a rule."""

@@ -11,7 +11,7 @@ import pytest
 
 from conformance.checking import runner
 from conformance.checking.diagnosis import diagnose
-from conformance.checking.identify import identify
+from conformance.identifying.identify import identify
 from conformance.protocol.case import SPEC_VERSION
 from conformance.protocol.requests import in_dialect
 from conformance.targets.mlx_optimizers import MLXTarget

@@ -7,7 +7,7 @@ import torch
 
 from conformance.checking import runner
 from conformance.checking.diagnosis import diagnose
-from conformance.checking.identify import identify
+from conformance.identifying.identify import identify
 from conformance.targets import open_targets
 from conformance.targets.pytorch import TorchTarget
 from tests.pages import ROOT, run_page

@@ -1,0 +1,1 @@
+"""Finds what an implementation should declare, from its outputs alone."""
