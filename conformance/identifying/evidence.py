@@ -37,7 +37,8 @@ def precision_of(target: Target, rule: str) -> Declaration:
         # Beside a far larger element, a code has few levels left and a float has as many as ever.
         is_coded = _levels(target, rule, size, 1e4) < _levels(target, rule, size, 1) / 2
         names.append("8-bit-state" if is_coded else "bfloat16-state")
-    if _keeps_16_bit_state(target, rule):
+    is_narrow_anyway = "bfloat16-state" in names and not least
+    if not is_narrow_anyway and _keeps_16_bit_state(target, rule):
         names.append("16-bit-state")
     return Declaration(precision=tuple(names), quantized_from=least)
 
@@ -61,7 +62,7 @@ def _keeps_16_bit_state(target: Target, rule: str) -> bool:
     g = np.random.default_rng(0).standard_normal((4, 8))
     reply = _answer(target, _request(target, rule, g, [(0.25, g), (0.25, -g / 3)], "bfloat16"))
     moments = [m for path, m in reply.items() if path.startswith("state.") and np.size(m) > 1]
-    return bool(moments) and all(map(_fits_bfloat16, moments))
+    return bool(moments) and _fits_bfloat16(np.concatenate(moments, axis=None, dtype=float))
 
 
 def _fits_bfloat16(array: Array | None) -> bool:
@@ -85,11 +86,13 @@ def _levels(target: Target, rule: str, size: int, outlier: float) -> float:
     g = np.tile(row, (size // WIDTH, 1))
     request = _request(target, rule, 0 * g, [(0.0, g), (0.25, np.full_like(g, -1 / 64))])
     got, right = _answer(target, request), outputs(request)
+    # Muon's iterations may round for themselves, so only its state can tell.
+    sections = ("state.",) if rule == "Muon" else ("state.", "parameters.")
     shares = [1.0]
     for path, values in got.items():
-        if not path.startswith("gradients.") and np.size(right.get(path)) == size:
+        if path.startswith(sections) and np.size(right.get(path)) == size:
             theirs, ours = (len(np.unique(a)) for a in (values, right[path]))
-            # Only a large tensor's rows can be compared, and a dropped state has just one value.
+            # A state that is dropped leaves just one value, and that is no rounding.
             if ours > WIDTH / 2 and (theirs > 1 or outlier > 1):
                 shares.append(theirs / ours)
     return min(shares)
