@@ -26,6 +26,7 @@ def misbehave(manner, reply):
         "silent": cbor.encode({"status": "ok"}),
         "decline": cbor.encode({"status": "unsupported", "message": "not today"}),
         "markup": cbor.encode({"status": "error", "message": "[/b] <script>\x1b[2J"}),
+        "overwrite": cbor.encode(reply | {"gradients": {"w": 0 * reply["gradients"]["w"]}}),
     }
     return replies.get(manner, cbor.encode(reply))
 
@@ -33,11 +34,10 @@ def misbehave(manner, reply):
 if __name__ == "__main__":
     try:
         read_message(sys.stdin.buffer)
-        send(
-            cbor.encode(
-                {"name": "<i>child", "supports": {"Lion": ["float32", "betas", "set-state"]}}
-            )
-        )
+        hello = {"name": "<i>child", "supports": {"Lion": ["float32", "betas", "set-state"]}}
+        if sys.argv[1] == "overwrite":
+            hello["declarations"] = {"Lion": {"overwrites_gradients": True}}
+        send(cbor.encode(hello))
         while request := read_message(sys.stdin.buffer):
             assert "expected" not in request
             reply = ReferenceTarget().run(request) | {"status": "ok"}

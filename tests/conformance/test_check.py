@@ -11,7 +11,6 @@ import pytest
 
 from conformance.checking import runner
 from conformance.checking.diagnosis import diagnose
-from conformance.identifying.identify import identify
 from conformance.protocol.case import SPEC_VERSION
 from conformance.protocol.requests import in_dialect
 from conformance.targets.mlx_optimizers import MLXTarget
@@ -165,17 +164,6 @@ def test_the_diagnosis_names_another_dialect_and_admits_ignorance():
 def test_a_users_adapter_is_judged_by_the_dialect_given(capsys):
     words = ["check", "--target", f"{__name__}:Impostor", "-k", "adam/eps"]
     assert [command(capsys, *words, *like)[0] for like in ([], ["--like", "Keras"])] == [1, 0]
-
-
-@pytest.mark.parametrize("dialect", ["torch", "optax", "keras", "mlx"])
-def test_identify_tells_dialects_apart(dialect):
-    adam, rmsprop = identify(Impostor(dialect))
-    assert adam.same_defaults == [dialect] and adam.switches.get("eps_hat", False) == (
-        dialect == "keras"
-    )
-    assert dialect in rmsprop.libraries and rmsprop.switches["eps_inside_root"] == (
-        dialect in ("optax", "keras")
-    )
 
 
 def test_without_mlx_all_but_the_default_check_works(tmp_path):

@@ -69,7 +69,7 @@ def test_real_bugs_are_named(peer, cases, mistake):
 
 @pytest.mark.parametrize("peer", ["torch", "optax", "keras", "mlx.optimizers"])
 def test_identify_knows_each_library_by_its_outputs(peer):
-    found, own = {i.rule: i for i in identify(open_targets(peer)[0])}, peer.split(".")[0]
+    found, own = {i.subject: i for i in identify(open_targets(peer)[0])}, peer.split(".")[0]
     assert set(found["Adam"].libraries) & {"torch", "optax", "keras", "mlx"} == {own}
     assert own in found["RMSprop"].libraries
     assert not {"torch", "optax"} <= set(found["RMSprop"].libraries)
