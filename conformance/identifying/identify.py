@@ -19,6 +19,7 @@ from conformance.protocol.declaring import dialects, subjects, switches
 from conformance.protocol.judge import Result
 from conformance.protocol.requests import with_switches
 from conformance.suite.restating import request_for
+from conformance.suite.tolerances import with_expectations
 from conformance.targets.target import Target
 from refopt.rule import rules
 
@@ -170,7 +171,7 @@ def _is_probe(case: Case) -> bool:
         case.dtype == "float32"
         and not any(request.get(key) for key in unusual)
         and not any(step["reload"] for step in request["steps"])
-        and not getattr(case, "is_large", False)
+        and not case.is_large
         and len(request["parameters"]) < 8
         and not case.id.endswith("/near-rim")
     )
@@ -250,12 +251,24 @@ class _Prober:
             usual = defaults_of(self.rule, OWN_DIALECT)[name]
             known = [defaults_of(self.rule, other)[name] for other in rules()[self.rule].DIALECTS]
             says = f"{name}={found[name]!r} fits, but"
-            if self.target.declares(self.rule, name):
+            if name == "shared_step" and not self._rests(like, found):
+                doubts[name] = f"{says} it moves a parameter that has no gradient"
+            elif self.target.declares(self.rule, name):
                 if not self._obeys(like, found, name, usual):
                     doubts[name] = f"{says} it takes {name} and does not obey {usual!r}"
             elif found[name] not in known and (id := self._mistake(like, found, {name: usual})):
                 doubts[name] = f"{says} no known library has that, and it is the mistake {id}"
         return doubts
+
+    def _rests(self, like: str, found: Settings) -> bool:
+        """Zeros for a gradient that comes late look like a shared count. For one that ends, not."""
+        ending = [
+            replace(case, request=case.request | {"steps": case.request["steps"][::-1]})
+            for case in self.probes
+            if "missing-gradient" in case.needs
+        ]
+        results = self.answers(list(map(with_expectations, ending[:1])), self.told)
+        return not Search(self.rule, results).misses(like, found)
 
     def _obeys(self, like: str, found: Settings, name: str, value: Any) -> bool:
         free = [case for case in self.probes if name not in case.request["given"]]

@@ -51,7 +51,7 @@ def erring_like(kind: Format, seed: int) -> Iterator[None]:
 
 
 @contextmanager
-def rounding_results_to(dtype: np.dtype) -> Iterator[None]:
+def rounding_results_to(dtype: np.dtype | None) -> Iterator[None]:
     """Within this block, each array that an operation returns is also rounded to this dtype.
 
     That is how libraries compute in 16 bits: in float32 inside an operation, sums included.
@@ -84,9 +84,9 @@ def rounded(value: Array, gap: Callable[[Array], Array]) -> "Noisy":
     return np.asarray(np.sign(plain) * level * gaps).view(Noisy)
 
 
-def rounded_to(value: Array, dtype: np.dtype) -> "Noisy":
-    """The value as if rounded to the nearest number of this dtype."""
-    return rounded(value, lambda magnitude: spacing(magnitude, dtype))
+def rounded_to(value: Array, dtype: np.dtype, gaps: float = 1.0) -> "Noisy":
+    """The value as if rounded to this dtype. With 2 gaps, either neighbour may be taken."""
+    return rounded(value, lambda magnitude: gaps * spacing(magnitude, dtype))
 
 
 def _disturbed(value: Any, size: Any) -> "Noisy":

@@ -1,5 +1,6 @@
 """Runs the noisy reference with the further roundings that a declared precision has."""
 
+import math
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, replace
@@ -20,54 +21,67 @@ BFLOAT16 = dtype_named("bfloat16")
 
 @dataclass(frozen=True)
 class Precision:
-    """The declared precisions that act in one case.
-
-    Attributes:
-        quantized: The parameters that are large enough for their state to be quantized.
-    """
+    """The declared precisions that act in one case, and the least size for quantized state."""
 
     names: tuple[str, ...] = ()
-    quantized: frozenset[str] = frozenset()
+    quantized_from: int = 0
 
     @classmethod
     def of(cls, case: Case, declaration: Declaration) -> Self:
         """Without what the case cannot show, so that it keeps its usual tolerances there."""
         idle: set[str] = set()
-        if np.dtype(case.dtype).itemsize > 2:
+        if _narrow_dtype(case) is None:
             idle |= {"stochastic-rounding", "16-bit-state"}
-        sizes = {name: x.size for name, x in case.request.get("parameters", {}).items()}
-        large = frozenset(k for k, size in sizes.items() if size >= declaration.quantized_from)
-        if not large:
+        if all(size < declaration.quantized_from for _, size in sizes_in(case)):
             idle |= set(QUANTIZED_STATES)
         names = tuple(name for name in declaration.precision if name not in idle)
-        return cls(names, large if set(names) & set(QUANTIZED_STATES) else frozenset())
+        return cls(names, declaration.quantized_from if set(names) & set(QUANTIZED_STATES) else 0)
 
     @property
     def last_rounding(self) -> float:
         """How far, in spacings of its dtype, the last rounding may move a 16-bit result."""
         return 1.0 if "stochastic-rounding" in self.names else 0.5
 
-    def run(self, request: Request, dtype: str) -> Reply:
-        """The reply to a request of noisy arrays, which stand for arrays of this dtype."""
+    def run(self, request: Request, case: Case) -> Reply:
+        """The reply to the case's request, which is given in noisy arrays."""
         if request["kind"] == "call" or not self.names:
             return ReferenceTarget().run(request)
         with ExitStack() as stack:
             if "bfloat16-iterations" in self.names:
                 stack.enter_context(_iterating_in_bfloat16())
             if "16-bit-state" in self.names:
-                stack.enter_context(noise.rounding_results_to(dtype_named(dtype)))
-            return _StoringRun(request, self, dtype_named(dtype)).finish()
+                stack.enter_context(noise.rounding_results_to(_narrow_dtype(case)))
+            return _StoringRun(request, self, case).finish()
 
 
 FULL = Precision()
 
 
+def sizes_in(case: Case) -> list[tuple[str, int]]:
+    """For each tensor that a target gets, the name of its parameter or pattern, and its size."""
+    parameters = case.request.get("parameters", {})
+    tensors = case.tensors or [(name, x.shape) for name, x in parameters.items()]
+    return [(name, math.prod(shape)) for name, shape in tensors]
+
+
+def _narrow_dtype(case: Case) -> np.dtype | None:
+    parameters = case.request.get("parameters", {}).values()
+    return next((x.dtype for x in parameters if x.itemsize == 2), None)
+
+
 class _StoringRun(ReferenceRun):
     """Rounds what a target keeps from one step to the next. A step itself uses the new values."""
 
-    def __init__(self, request: Request, precision: Precision, dtype: np.dtype) -> None:
+    def __init__(self, request: Request, precision: Precision, case: Case) -> None:
         super().__init__(request)
-        self.precision, self.dtype, self.has_stepped = precision, dtype, False
+        self.names, self.gaps, self.has_stepped = (
+            precision.names,
+            2 * precision.last_rounding,
+            False,
+        )
+        parameters = case.request["parameters"].items()
+        self.narrow = {path: x.dtype for path, x in parameters if x.itemsize == 2}
+        self.quantized = {path for path, size in sizes_in(case) if size >= precision.quantized_from}
         self.store_state()
 
     def step(self, learning_rate: float, step: dict[str, Any]) -> dict[str, Array]:
@@ -78,11 +92,10 @@ class _StoringRun(ReferenceRun):
         return gradients
 
     def store_parameters(self) -> None:
-        if {"stochastic-rounding", "16-bit-state"} & set(self.precision.names):
-            gaps = 2 * self.precision.last_rounding
-            self.parameters = {
-                name: noise.rounded(x, lambda size: gaps * noise.spacing(size, self.dtype))
-                for name, x in self.parameters.items()
+        if {"stochastic-rounding", "16-bit-state"} & set(self.names):
+            self.parameters = self.parameters | {
+                path: noise.rounded_to(self.parameters[path], dtype, self.gaps)
+                for path, dtype in self.narrow.items()
             }
 
     def store_state(self) -> None:
@@ -97,12 +110,13 @@ class _StoringRun(ReferenceRun):
         self.state = replace(self.state, parameters=states)
 
     def stored(self, path: str, moment: Array, signed: bool) -> Array:
-        names = self.precision.names
-        if path in self.precision.quantized and "8-bit-state" in names:
+        if path in self.quantized and "8-bit-state" in self.names:
             return noise.rounded(moment, lambda size: code_spacing(size, signed))
-        if path in self.precision.quantized:
+        if path in self.quantized and "bfloat16-state" in self.names:
             return noise.rounded_to(moment, BFLOAT16)
-        return noise.rounded_to(moment, self.dtype) if "16-bit-state" in names else moment
+        if path in self.narrow and "16-bit-state" in self.names:
+            return noise.rounded_to(moment, self.narrow[path])
+        return moment
 
 
 def code_spacing(magnitude: Array, signed: bool) -> Array:

@@ -9,7 +9,7 @@ import numpy as np
 from conformance.protocol.case import Case, Request
 from conformance.protocol.declaration import Declaration
 from conformance.protocol.requests import in_dialect, with_switches
-from conformance.suite.precisions import Precision
+from conformance.suite.precisions import Precision, sizes_in
 from conformance.suite.tolerances import with_expectations
 
 # Within half of its change, an element is nearer to the right step than to none or a double one.
@@ -47,7 +47,33 @@ def _restated(
     same = all(request.get(key) == case.request.get(key) for key in ("settings", "clipping"))
     if same and not precision.names:
         return case
-    return with_expectations(replace(case, request=request), precision)
+    case = _split_at(replace(case, request=request), precision.quantized_from)
+    return with_expectations(case, precision)
+
+
+def _split_at(case: Case, least: int) -> Case:
+    """Tensors below this size get a copy of a pattern that they share with larger ones.
+
+    They then keep their own, sharper tolerances.
+    """
+    sizes = sizes_in(case)
+    shared = {p for p, size in sizes if size < least} & {p for p, size in sizes if size >= least}
+    if not shared:
+        return case
+
+    def with_copies(by_pattern: dict[str, Any]) -> dict[str, Any]:
+        return by_pattern | {f"{p}-small": by_pattern[p] for p in by_pattern if p in shared}
+
+    request = case.request | {
+        "parameters": with_copies(case.request["parameters"]),
+        "state": case.request["state"] and with_copies(case.request["state"]),
+        "steps": [s | {"gradients": with_copies(s["gradients"])} for s in case.request["steps"]],
+    }
+    tensors = [
+        [f"{pattern}-small" if pattern in shared and size < least else pattern, shape]
+        for (pattern, shape), (_, size) in zip(case.tensors, sizes, strict=True)
+    ]
+    return replace(case, request=request, tensors=tensors)
 
 
 def too_loose(case: Case, declaration: Declaration) -> str | None:

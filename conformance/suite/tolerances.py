@@ -45,7 +45,7 @@ def _derived(case: Case, count: int, precision: Precision) -> Case:
     kind = noise.FLOAT64 if case.dtype == "float64" else noise.FLOAT32
     noisy = functools.partial(_widened, case.request, True, "float32-angles" in precision.names)
     with noise.erring_like(kind, seed=zlib.crc32(case.id.encode())), np.errstate(all="ignore"):
-        runs = [flatten(precision.run(noisy(), case.dtype)) for _ in range(count)]
+        runs = [flatten(precision.run(noisy(), case)) for _ in range(count)]
     expected = {}
     for path, result in stored.items():
         if path.startswith(("gradients.", *case.omitted)):

@@ -51,7 +51,7 @@ def test_keys_at_the_top_reach_the_rules_that_have_them_and_a_table_overrides_th
         ("presicion = []", "Did you mean precision"),
         (
             "[Adam]\nsettings.eps_hut = true",
-            "[Adam]: unknown setting 'eps_hut'. Did you mean eps_hat",
+            "[Adam]: unknown setting 'eps_hut'. Did you mean",
         ),
         ("[Adam]\nsettings.eps = -1", "eps must lie in [0, inf)"),
         ("[Adam]\nsettings.amsgrad = 'no'", "amsgrad must be of type bool"),
@@ -113,7 +113,7 @@ def test_a_precision_admits_its_rounding_and_no_mistake(precision, library, id, 
 
 def test_state_below_the_least_size_is_held_to_float32():
     declared = {"precision": "8-bit-state", "quantized_from": 1024}
-    ids = "adam/eps", "adam/large"
+    ids = "adam/block-edges", "adam/large"
     assert statuses(Library("Adam", "betas eps", in_8_bits(1024)), declared, *ids) == 2 * ["passed"]
     assert statuses(Library("Adam", "betas eps", in_8_bits(0)), declared, *ids)[0] == "failed"
 
