@@ -35,6 +35,7 @@ class Format(NamedTuple):
 FLOAT32 = Format(2.0**-24, 2.0**-126)
 # Four roundoffs, since the reference's own float64 result is no more exact than a target's.
 FLOAT64 = Format(2.0**-51, 2.0**-1022)
+FLOAT64_EXPONENT = 0x7FF << 52
 
 _noise: ContextVar[tuple[Format, np.random.Generator]] = ContextVar("noise")
 _narrow: ContextVar[np.dtype | None] = ContextVar("narrow", default=None)
@@ -67,8 +68,8 @@ def rounding_results_to(dtype: np.dtype | None) -> Iterator[None]:
 def spacing(magnitude: Array, dtype: np.dtype) -> Array:
     """The distance between neighbouring numbers of this dtype, at this magnitude."""
     limits = ml_dtypes.finfo(dtype)
-    exponent = np.frexp(np.maximum(magnitude, float(limits.smallest_normal)))[1] - 1
-    return np.ldexp(1.0, exponent - limits.nmant)
+    bits = np.asarray(np.maximum(magnitude, float(limits.smallest_normal))).view(np.int64)
+    return (bits & FLOAT64_EXPONENT).view(np.float64) * 2.0**-limits.nmant
 
 
 def rounded(value: Array, gap: Callable[[Array], Array]) -> "Noisy":
@@ -77,7 +78,7 @@ def rounded(value: Array, gap: Callable[[Array], Array]) -> "Noisy":
     The levels are shifted at random. So each error is uniform within half a gap, and yet equal
     values err alike, as they really do. Rounding keeps a zero, and never changes a sign.
     """
-    plain = np.asarray(value)
+    plain = np.asarray(value, np.float64)
     magnitude, shift = abs(plain), _noise.get()[1].random()
     gaps = gap(magnitude)
     level = np.maximum(np.rint(magnitude / gaps + shift) - shift, 0)
@@ -119,19 +120,11 @@ class Noisy(np.ndarray):
             return None
         if np.asarray(result).dtype.kind not in "fc":
             return result
-        # A sum of n terms, in any order, errs by about √n roundoffs of Σ|term|
-        # (Higham and Mary, 2019).
-        if ufunc is np.matmul:
-            size = np.sqrt(operands[0].shape[-1]) * (abs(operands[0]) @ abs(operands[1]))
-        elif ufunc is np.add and method == "reduce":
-            terms = operands[0].size / max(np.size(result), 1)
-            size = np.sqrt(max(terms - 1, 0)) * np.add.reduce(abs(operands[0]), **options)
-        else:
-            size = WEIGHTS.get(ufunc.__name__, 1) * abs(result)
-        result = _disturbed(result, size)
         narrow = _narrow.get()
-        if narrow is not None and result.ndim and WEIGHTS.get(ufunc.__name__, 1):
-            result = rounded_to(result, narrow)
+        if narrow is not None and np.ndim(result) and WEIGHTS.get(ufunc.__name__, 1):
+            result = rounded_to(result, narrow)  # beside this, float32's errors are nothing
+        else:
+            result = _disturbed(result, _error_size(ufunc, method, operands, options, result))
         if out is not None:
             out[0][...] = result
         return result
@@ -150,6 +143,18 @@ class Noisy(np.ndarray):
 
     def __getitem__(self, index: Any) -> Any:
         return np.asarray(super().__getitem__(index)).view(Noisy)
+
+
+def _error_size(ufunc: np.ufunc, method: str, operands: Any, options: Any, result: Any) -> Any:
+    """The magnitude of which an operation's error is one roundoff."""
+    # A sum of n terms, in any order, errs by about √n roundoffs of Σ|term|
+    # (Higham and Mary, 2019).
+    if ufunc is np.matmul:
+        return np.sqrt(operands[0].shape[-1]) * (abs(operands[0]) @ abs(operands[1]))
+    if ufunc is np.add and method == "reduce":
+        terms = operands[0].size / max(np.size(result), 1)
+        return np.sqrt(max(terms - 1, 0)) * np.add.reduce(abs(operands[0]), **options)
+    return WEIGHTS.get(ufunc.__name__, 1) * abs(result)
 
 
 def _largest(a: Array) -> Array:
