@@ -13,7 +13,9 @@ PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").rglob("*.md"))]
 
 def run_page(page):
     text, namespace = page.read_text(encoding="utf-8"), {}
-    for name, language, code in re.findall(r"(?s)(?:`(\w+\.py)`:\n\n)?```(\w*)\n(.*?)```", text):
+    for name, language, code in re.findall(
+        r"(?s)(?:`(\w+\.(?:py|toml))`:\n\n)?```(\w*)\n(.*?)```", text
+    ):
         if name:
             Path(name).write_text(code)
         if language == "python":
@@ -29,4 +31,4 @@ def run_page(page):
             # The README's shell commands are the ones that CI itself runs.
             scripts = [ROOT / ".ci/run", ROOT / ".github/workflows/tests.yml"]
             ci = "".join(script.read_text() for script in scripts)
-            assert language == "text" or all(line in ci for line in code.splitlines())
+            assert language in ("text", "toml") or all(line in ci for line in code.splitlines())

@@ -36,7 +36,9 @@ def with_expectations(case: Case, precision: Precision = FULL) -> Case:
     plain = replace(case, request=case.request | {"layout": {}})
     filled = replace(_derived(plain, RUNS, precision), request=case.request)
     if depends_on_size(case):
-        return with_gathered_expectations(filled, _derived(spread(plain), RUNS_AT_SCALE, precision))
+        # A declared rounding is modelled at its true size, so its spread must be known better.
+        count = 2 * RUNS_AT_SCALE if precision.names else RUNS_AT_SCALE
+        return with_gathered_expectations(filled, _derived(spread(plain), count, precision))
     return filled
 
 
