@@ -17,8 +17,8 @@ ADMITTED = {
     "float32-angles": ("Rotary", {"rotary-float32-angles", "rotary-exact-angles"}),
     "stochastic-rounding": ("Adam", {"residual-dropped"}),
     "16-bit-state": ("Adam", {"residual-dropped"}),
-    "bfloat16-state": ("Adam", {"float32-arithmetic"}),
-    "8-bit-state": ("Adam", {"float32-arithmetic"}),
+    "bfloat16-state": ("Adam", {"float32-arithmetic", "state-narrowed-on-load"}),
+    "8-bit-state": ("Adam", {"float32-arithmetic", "state-narrowed-on-load"}),
 }
 
 
