@@ -54,4 +54,5 @@ def _table(identity: Identity) -> str:
 
 
 def _comment(text: str) -> str:
-    return "".join(f"# {line}\n" for line in textwrap.wrap(printable(text), 96))
+    lines = textwrap.wrap(printable(text), 96, break_on_hyphens=False)
+    return "".join(f"# {line}\n" for line in lines)
