@@ -96,6 +96,10 @@ def _widened(request: Request, noisy: bool, noisy_angles: bool = False) -> Reque
         return noise.Rounded(item) if noisy and isinstance(item, float) else item
 
     wide = convert(request) | {"dtype": "float64"}
-    if request.get("function") == "rotary" and not noisy_angles:  # they are specified as exact
-        wide["settings"] = request["settings"]
+    if request.get("function") == "rotary":  # its angles are specified to be exact
+        wide["settings"] = settings = request["settings"]
+        if noisy_angles:
+            # All that is computed from the base then errs. The other numbers also count channels.
+            base = {"rope_theta": noise.Rounded(settings["config"]["rope_theta"])}
+            wide["settings"] = settings | {"config": settings["config"] | base}
     return wide

@@ -14,7 +14,10 @@ pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")
 # For each precision: its subject, and the mistakes that it cannot be told from.
 ADMITTED = {
     "bfloat16-iterations": ("Muon", {"float32-arithmetic"}),
-    "float32-angles": ("Rotary", {"rotary-float32-angles", "rotary-exact-angles"}),
+    "float32-angles": (
+        "Rotary",
+        {"rotary-float32-angles", "rotary-exact-angles", "dynamic-float32-stretch"},
+    ),
     "stochastic-rounding": ("Adam", {"residual-dropped"}),
     "16-bit-state": ("Adam", {"residual-dropped"}),
     "bfloat16-state": ("Adam", {"float32-arithmetic", "state-narrowed-on-load"}),
@@ -40,7 +43,7 @@ def test_planted_mistakes_still_fail(precision):
 
     escaped = {id for id in mistakes if not is_rejected(id)}
     print(f"{precision}: {len(mistakes) - len(escaped)} of {len(mistakes)} rejected")
-    assert escaped == admitted
+    assert escaped == admitted & mistakes.keys()
 
 
 def orthogonalize_in_bfloat16(rule, d):
