@@ -3,6 +3,7 @@
 import copy
 import fnmatch
 import tomllib
+import traceback
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
@@ -72,7 +73,8 @@ def _answered(target: Target, case: Case, overwrites_gradients: bool) -> Result:
     except UnsupportedError as error:
         return Result(target.name, case, "failed", f"declared, but replied unsupported: {error}")
     except Exception as error:
-        return Result(target.name, case, "failed", f"{type(error).__name__}: {error}")
+        message = f"{type(error).__name__}: {error}"
+        return Result(target.name, case, "failed", message, traceback=traceback.format_exc())
 
 
 def check(target: Target, cases: Sequence[Case] | None = None) -> list[Result]:

@@ -1,7 +1,8 @@
 """Compares a reply with what a case expects."""
 
-from collections.abc import Iterator
+from collections import defaultdict
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Any, Literal
 
 import numpy as np
@@ -43,6 +44,7 @@ class Result:
         message: Why it did not pass.
         worst: The element with the largest error for its tolerance, if values were compared.
         outputs: What was compared, by path.
+        traceback: Where the target raised, if it did.
     """
 
     target: str
@@ -51,6 +53,18 @@ class Result:
     message: str = ""
     worst: Mismatch | None = None
     outputs: dict[str, Any] = field(default_factory=dict)
+    traceback: str = ""
+
+    @cached_property
+    def wrong(self) -> dict[str, Array]:
+        """For each output that has elements beyond their tolerance, which those are."""
+        expected = expectations(self.case)
+        masks = {
+            path: _shares_of(got, expected[path]) > 1
+            for path, got in self.outputs.items()
+            if self.status != "passed"
+        }
+        return {path: mask for path, mask in masks.items() if mask.any()}
 
 
 def shares(got: Any, expected: Any, tolerance: Any) -> Array:
@@ -65,8 +79,9 @@ def judge(
 ) -> Result:
     """The verdict on a reply. State is required only of a target that declares it."""
     replied = flatten(reply)
-    mismatches, problems, outputs = [], [], {}
-    for path, expected in case.expected.items() if overwrites_gradients else _expectations(case):
+    problems, outputs = [], {}
+    sections: dict[str, list[Mismatch]] = defaultdict(list)
+    for path, expected in (case.expected if overwrites_gradients else expectations(case)).items():
         required = path.startswith(("parameters.", "results.")) or (
             reads_state and path.startswith("state.") and not path.endswith(".step")
         )
@@ -81,25 +96,38 @@ def judge(
         if expected["dtype"] not in (None, got.dtype.name):
             problems.append(f"{path} has dtype {got.dtype.name}, expected {expected['dtype']}")
         if got.size:
-            arrays = (got.astype(np.float64), value, expected["tolerance"])
-            index = np.unravel_index(np.argmax(shares(*arrays)), got.shape)
-            mismatches.append(
-                Mismatch(path, tuple(map(int, index)), *(float(a[index]) for a in arrays))
-            )
-    worst = max(mismatches, key=lambda mismatch: mismatch.share, default=None)
-    if worst and worst.share > 1:
-        changed = " (the step changed its input)" if worst.field.startswith("gradients.") else ""
-        problems.append(f"{worst}{changed}")
+            sections[path.partition(".")[0]].append(mismatch_in(path, got, expected))
+    # Each section speaks for itself: a gradient has no tolerance, so it would always be the worst.
+    worsts = [max(found, key=lambda mismatch: mismatch.share) for found in sections.values()]
+    beyond = [mismatch for mismatch in worsts if mismatch.share > 1]
+    beyond.sort(key=lambda m: (m.field.startswith("gradients."), m.field.startswith("state.")))
+    problems = problems[:3] + [
+        f"{mismatch}" + " (the step changed its input)" * mismatch.field.startswith("gradients.")
+        for mismatch in beyond
+    ]
+    worst = beyond[0] if beyond else max(worsts, key=lambda m: m.share, default=None)
     return Result(
-        target, case, "failed" if problems else "passed", "; ".join(problems[:3]), worst, outputs
+        target, case, "failed" if problems else "passed", "; ".join(problems), worst, outputs
     )
 
 
-def _expectations(case: Case) -> Iterator[tuple[str, dict[str, Any]]]:
+def mismatch_in(path: str, got: Array, expected: dict[str, Any]) -> Mismatch:
+    """The worst element of an output that is not empty."""
+    index = np.unravel_index(np.argmax(_shares_of(got, expected)), got.shape)
+    arrays = (got, expected["value"], expected["tolerance"])
+    return Mismatch(path, tuple(map(int, index)), *(float(a[index]) for a in arrays))
+
+
+def expectations(case: Case) -> dict[str, dict[str, Any]]:
     """The recorded ones, and that the last step's gradients are left as they were."""
-    yield from case.expected.items()
-    for step in case.request.get("steps", [])[-1:]:
-        for name, g in step["gradients"].items():
-            if not isinstance(g, dict) and np.isfinite(g).all():
-                intact = {"value": g.astype(np.float64), "tolerance": np.zeros(g.shape)}
-                yield f"gradients.{name}", intact | {"dtype": None}
+    intact = {
+        f"gradients.{name}": {"value": g, "tolerance": np.broadcast_to(0.0, g.shape), "dtype": None}
+        for step in case.request.get("steps", [])[-1:]
+        for name, g in step["gradients"].items()
+        if not isinstance(g, dict) and np.isfinite(g).all()
+    }
+    return case.expected | intact
+
+
+def _shares_of(got: Array, expected: dict[str, Any]) -> Array:
+    return shares(got.astype(float), np.asarray(expected["value"], float), expected["tolerance"])
