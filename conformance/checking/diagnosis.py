@@ -1,31 +1,26 @@
-"""Names what a failing target does: a catalogued mistake, or another library's dialect.
+"""Names what a failing target does, or else says where and when it goes wrong.
 
-A mistake is named only if it reproduces the target's output on every case that the target passed,
-and on most of the failed ones that it changes: there may be a second bug on top.
+A mistake, a dialect or a misused hyperparameter is named only if the reference, changed in that
+way, reproduces the target's wrong outputs and still passes the cases that the target passed.
 """
 
 import inspect
 import sys
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from functools import partial
-from typing import Any
-
-import numpy as np
 
 from conformance import cases
-from conformance.protocol.case import Case, Request
-from conformance.protocol.judge import Result, judge, shares
+from conformance.checking.agreement import affordable, cost, explained, fits, outputs_for
+from conformance.checking.experiments import Bench, has_wrong_values
+from conformance.checking.findings import Examiner, Finding
+from conformance.checking.hyperparameters import misuses
+from conformance.protocol.case import Request
+from conformance.protocol.judge import Result
 from conformance.protocol.requests import in_dialect
 from conformance.suite.mistakes import Mistake
-from conformance.suite.tolerances import outputs
-from refopt.arrays import Array
 from refopt.rule import blank_state_of, rules
-
-# A candidate's values are not those that a case's tolerance was derived for, so its own rounding
-# is allowed for: this share of how far it is from the expected value.
-LEEWAY = {"float64": 1e-9, "float32": 1e-3, "bfloat16": 2**-6, "float16": 2**-9}
 
 
 @dataclass(frozen=True)
@@ -34,54 +29,152 @@ class Diagnosis:
 
     Attributes:
         mistakes: Ids in the catalogue, those that explain most first.
-        unexplained: The ids of the failed cases that nothing explains.
+        alike: Sets of those that explain the same failures, so that the target may have only one.
+        findings: What is known of the failures that no mistake or dialect explains.
+        unexplained: The ids of the failed cases of which nothing is known.
     """
 
     target: str
     subject: str
     mistakes: list[str]
+    alike: list[list[str]]
     dialects: list[str]
+    findings: list[Finding]
     unexplained: list[str]
 
-    def __str__(self) -> str:
-        lines = [f"{id}: {cases.catalogue()[id].description}" for id in self.mistakes]
+    def lines(self) -> list[str]:
+        """One statement each."""
+        lines = []
+        for id in self.mistakes:
+            rivals = next((ids for ids in self.alike if id in ids), [id])
+            described = [f"{own}: {cases.catalogue()[own].description}" for own in rivals]
+            if id == rivals[0]:
+                lines.append(_one_of(described))
         lines += [f"It follows {name}'s dialect: try --like {name}" for name in self.dialects]
+        lines += [f"{finding.text} [{_some(finding.cases)}]" for finding in self.findings]
         if lines and (left := self.unexplained):
-            lines.append(f"Nothing known explains {len(left)} more, such as {left[0]}.")
-        return "\n".join(lines) or "No known mistake or dialect fits this output."
+            lines.append(f"Nothing known explains {_some(left)}.")
+        return lines or ["No known mistake or dialect fits this output."]
+
+    def __str__(self) -> str:
+        return "\n".join(self.lines())
 
 
-def diagnose(results: Iterable[Result]) -> list[Diagnosis]:
-    """One diagnosis for each target and subject that has wrong values."""
+def _one_of(statements: list[str]) -> str:
+    return "One of these, which the cases cannot tell apart. " * (
+        len(statements) > 1
+    ) + " Or: ".join(statements)
+
+
+def _some(ids: list[str]) -> str:
+    return ids[0] + f" and {len(ids) - 1} more" * (len(ids) > 1)
+
+
+def diagnose(results: Iterable[Result], bench: Bench | None = None) -> list[Diagnosis]:
+    """A diagnosis for each target and subject that fails. With a bench it also experiments."""
     by_subject = defaultdict(list)
     for result in results:
-        if result.outputs:
+        if result.status != "unsupported":
             by_subject[result.target, result.case.subject].append(result)
-    return [
-        _diagnosis(*key, alike)
+    found = [
+        _diagnosis(*key, alike, bench)
         for key, alike in by_subject.items()
         if any(result.status == "failed" for result in alike)
     ]
+    return [diagnosis for diagnosis in found if diagnosis]
 
 
-def _diagnosis(target: str, subject: str, results: list[Result]) -> Diagnosis:
-    failed = [r for r in results if r.status != "passed" and not fits([r])]
-    passed = [result for result in results if result not in failed]
+def _diagnosis(
+    target: str, subject: str, results: list[Result], bench: Bench | None
+) -> Diagnosis | None:
     # A wrong candidate is soonest found out by a short case.
-    failed.sort(key=lambda result: len(result.case.request.get("steps", ())))
-    explained = {}
-    for mistake in _within_reach(failed):
-        with mistake.planted():
-            if (ids := _explained(failed)) and (not passed or fits(passed)):
-                explained[mistake.id] = ids
+    results = sorted(results, key=lambda result: cost(result.case))
+    passed = affordable(result for result in results if result.status == "passed")
+    failed = [result for result in results if result.status != "passed" and result.outputs]
+    explanations = _mistakes(failed, passed, bench)
+    known = set().union(*explanations.values())
+    dialects = []
+    if telling := [r for r in affordable(failed) if has_wrong_values(r) and not r.case.pinned]:
+        dialects = fitting_dialects(subject, [*telling, *passed])
+    left = [r for r in results if r.status == "failed" and r.case.id not in known]
+    left = [result for result in left if not (dialects and has_wrong_values(result))]
+    findings = _misused_settings(left, passed)
+    known |= {id for finding in findings for id in finding.cases}
+    examiner = Examiner(results, bench)
+    findings += examiner.findings([result for result in left if result.case.id not in known])
+    findings += examiner.overwritten_gradients(explanations.get("gradient-overwritten", ()))
+    known |= {id for finding in findings for id in finding.cases}
+    if not findings and not any(result.status == "failed" for result in failed):
+        return None  # it only raised, and its errors say all that is known
+    by_cases = defaultdict(list)
+    for id, ids in explanations.items():
+        by_cases[frozenset(ids)].append(id)
+    return Diagnosis(
+        target,
+        subject,
+        list(explanations),
+        [ids for ids in by_cases.values() if len(ids) > 1],
+        dialects,
+        findings,
+        [result.case.id for result in left if result.case.id not in known],
+    )
+
+
+def _mistakes(
+    failed: list[Result], passed: list[Result], bench: Bench | None
+) -> dict[str, set[str]]:
+    """The catalogued mistakes that fit, the best first, and the cases that each explains."""
+    small = [result for result in failed if not result.case.is_large]
+    large = [result for result in failed if result.case.is_large]
     named = {id for result in failed for id in result.case.catches}
-    mistakes = [
-        id for id, ids in explained.items() if not any(ids < more for more in explained.values())
-    ]
-    mistakes.sort(key=lambda id: (-len(explained[id]), id not in named))
-    dialects = fitting_dialects(subject, results) if failed else []
-    left = [r.case.id for r in failed if not any(r.case.id in ids for ids in explained.values())]
-    return Diagnosis(target, subject, mistakes, dialects, [] if dialects else left)
+    reachable = _within_reach(small)
+    found = {}
+    for mistake in cases.catalogue().values():
+        # A large case is tried only on the mistakes that it was made for, and on those that fit.
+        own = [result for result in large if mistake.id in result.case.catches][:1]
+        if mistake in reachable or own:
+            with mistake.planted():
+                if (explained(small) or (own and explained(own))) and (not passed or fits(passed)):
+                    tried = [*small, *dict.fromkeys([*own, *affordable(large)])]
+                    found[mistake.id] = _with_untried(explained(tried), tried, large)
+    found = {id: ids for id, ids in found.items() if ids}
+    found = {id: ids for id, ids in found.items() if not any(ids < more for more in found.values())}
+    if bench:
+        refuted = _refuted(found, small, bench)
+        found = {id: ids for id, ids in found.items() if id not in refuted}
+    return dict(sorted(found.items(), key=lambda item: (-len(item[1]), item[0] not in named)))
+
+
+def _with_untried(ids: set[str], tried: list[Result], large: list[Result]) -> set[str]:
+    """What explains every large failure that it was tried on is taken to explain the others."""
+    sample = {result.case.id for result in tried if result.case.is_large}
+    return ids | {result.case.id for result in large} if sample and sample <= ids else ids
+
+
+def _backwards(request: Request) -> Request:
+    return request | {"steps": request["steps"][::-1]}
+
+
+def _refuted(found: dict[str, set[str]], failed: list[Result], bench: Bench) -> set[str]:
+    """The mistakes that mispredict the target on a run that no case has: one taken backwards.
+
+    Two mistakes may agree on every case. Stepping a late parameter with zeros, for one, only
+    advances its count, as a shared count does. Backwards, its gradients stop and the two differ.
+    """
+    refuted = set()
+    for ids in {frozenset(ids) for ids in found.values()}:
+        runs = [r for r in failed if r.case.id in ids and len(r.case.request.get("steps", ())) > 1]
+        if runs and (probe := bench.rerun(runs[0], _backwards)).outputs:
+            rivals = {id for id in found if found[id] == ids}
+            right = {id for id in rivals if _predicts(cases.catalogue()[id], probe)}
+            if right or probe.status == "passed":
+                refuted |= rivals - right
+    return refuted
+
+
+def _predicts(mistake: Mistake, result: Result) -> bool:
+    with mistake.planted():
+        return fits([result])
 
 
 def _within_reach(failed: list[Result]) -> list[Mistake]:
@@ -91,25 +184,22 @@ def _within_reach(failed: list[Result]) -> list[Mistake]:
     sys.setprofile(lambda frame, event, argument: called.add(frame.f_code))
     try:
         for result in failed:
-            _outputs(result.case.request)
+            outputs_for(result.case.request)
     finally:
         sys.setprofile(previous)
     return [m for m in cases.catalogue().values() if inspect.unwrap(m.function).__code__ in called]
 
 
-def _explained(failed: list[Result]) -> set[str]:
-    """The failures that the reference now shares, unless it often goes wrong in other ways."""
-    ids: set[str] = set()
-    otherwise = 0
-    for result in failed:
-        candidate = _outputs(result.case.request)
-        if _reproduces(candidate, result):
-            ids.add(result.case.id)
-        elif judge("", result.case, candidate, reads_state=False).status != "passed":
-            otherwise += 1
-            if otherwise > len(ids) + 1:
-                break
-    return ids if len(ids) > otherwise else set()
+def _misused_settings(failed: list[Result], passed: list[Result]) -> list[Finding]:
+    runs = [r for r in failed if r.case.request["kind"] == "steps" and has_wrong_values(r)]
+    large = [result for result in runs if result.case.is_large]
+    findings = []
+    for alike, ids in misuses([result for result in runs if result not in large], passed):
+        tried = affordable(large)
+        ids |= _with_untried(explained(tried, alike[0]), tried, large)
+        text = _one_of([f"The hyperparameter {misuse}." for misuse in alike])
+        findings.append(Finding(text, [r.case.id for r in runs if r.case.id in ids]))
+    return findings
 
 
 def fitting_dialects(subject: str, results: Sequence[Result]) -> list[str]:
@@ -117,35 +207,3 @@ def fitting_dialects(subject: str, results: Sequence[Result]) -> list[str]:
     names = rules()[subject].DIALECTS if subject in rules() else ()
     free = [result for result in results if not result.case.pinned]
     return [name for name in names if fits(free, partial(in_dialect, dialect=name))]
-
-
-def fits(results: Sequence[Result], change: Callable[[Request], Request] | None = None) -> bool:
-    """Whether the reference, as it now is, gives the outputs of all these results."""
-    requests = (change(r.case.request) if change else r.case.request for r in results)
-    return bool(results) and all(map(_reproduces, map(_outputs, requests), results))
-
-
-def _outputs(request: Request) -> dict[str, Any]:
-    try:
-        return outputs(request)
-    except (ArithmeticError, LookupError, TypeError, ValueError):
-        return {}  # a mistake may break the reference on cases that it was not made for
-
-
-def _reproduces(candidate: dict[str, Any], result: Result) -> bool:
-    return all(
-        path in candidate and _agree(got, np.asarray(candidate[path]), result.case, path)
-        for path, got in result.outputs.items()
-    )
-
-
-def _agree(got: Array, candidate: Array, case: Case, path: str) -> bool:
-    expected = case.expected.get(path, {"value": 0, "tolerance": 0, "dtype": None})
-    if got.shape != candidate.shape or (expected["dtype"] and got.dtype != candidate.dtype):
-        return False
-    got, candidate = got.astype(np.float64), candidate.astype(np.float64)
-    with np.errstate(all="ignore"):
-        away = np.max(np.nan_to_num(abs(candidate - expected["value"]), posinf=0), initial=0)
-        tolerance = 2.0 * expected["tolerance"] + LEEWAY[case.dtype] * away
-    both_lost = ~np.isfinite(got) & ~np.isfinite(candidate)
-    return bool(np.all(both_lost | (shares(got, candidate, tolerance) <= 1)))

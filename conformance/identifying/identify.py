@@ -10,7 +10,7 @@ from typing import Any
 
 from conformance import cases as catalogue
 from conformance.checking import runner
-from conformance.checking.diagnosis import fits
+from conformance.checking.agreement import fits
 from conformance.identifying.evidence import precision_of
 from conformance.identifying.search import Search, Settings, defaults_of
 from conformance.protocol.case import Case, Request

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from conformance.checking.diagnosis import fits
+from conformance.checking.agreement import fits
 from conformance.protocol.case import Request
 from conformance.protocol.declaration import OWN_DIALECT
 from conformance.protocol.declaring import declarable_settings, switches

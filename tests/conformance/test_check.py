@@ -153,12 +153,12 @@ def test_expected_failures(tmp_path, capsys, manner, status, words):
 
 
 def test_the_diagnosis_names_another_dialect_and_admits_ignorance():
-    chosen = runner.select(["adam/*"], "float32")
+    chosen = [case for case in runner.select(["adam/*"], "float32") if not case.is_large]
     (other,), (unknown,) = (
         diagnose(runner.check(t, chosen)) for t in (Impostor(), Impostor("torch", 0.01))
     )
     assert other.dialects == ["keras"] and "--like keras" in str(other)
-    assert str(unknown) == "No known mistake or dialect fits this output."
+    assert (unknown.mistakes, unknown.dialects) == ([], []) and "in every case" in str(unknown)
 
 
 def test_a_users_adapter_is_judged_by_the_dialect_given(capsys):
