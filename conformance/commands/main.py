@@ -29,6 +29,19 @@ def parser() -> argparse.ArgumentParser:
     )
     for form in ("json", "junit", "html"):
         check.add_argument(f"--{form}", type=Path, metavar="FILE", help="write this report too")
+    check.add_argument(
+        "--min-coverage",
+        default="0",
+        metavar="PERCENT",
+        help="fail unless this share of each rule's cases ran",
+    )
+
+    show = command("show", "Print one case, and where a target first parts from it")
+    show.epilog = "Exit status: 1 if the target fails the case, 2 if it does not support it."
+    show.add_argument("case", metavar="CASE", help="an id, such as adam/first-step")
+    _add_target(show, required=False)
+    _add_declarations(show)
+    show.add_argument("--full", action="store_true", help="print every step and element")
 
     identify = command("identify", "Find an implementation's declarations from its outputs")
     identify.epilog = "Exit status: 0 if they explain everything, 1 if not, 2 if it cannot run."
@@ -104,11 +117,15 @@ def _add_target(command: argparse.ArgumentParser, required: bool) -> None:
     )
 
 
-def _add_selection(command: argparse.ArgumentParser) -> None:
+def _add_declarations(command: argparse.ArgumentParser) -> None:
     command.add_argument("--like", metavar="DIALECT", help="expect this library's mathematics")
     command.add_argument(
         "--declare", type=Path, metavar="FILE", help="a TOML file of the intended differences"
     )
+
+
+def _add_selection(command: argparse.ArgumentParser) -> None:
+    _add_declarations(command)
     command.add_argument(
         "--dtype", type=str.lower, choices=["float64", "float32", "bfloat16", "float16"]
     )

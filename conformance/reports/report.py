@@ -2,12 +2,17 @@
 
 from collections import Counter, defaultdict
 from dataclasses import dataclass
+from functools import cached_property
 from typing import NamedTuple
 
+from conformance.checking.coverage import Coverage
 from conformance.checking.diagnosis import Diagnosis
+from conformance.checking.experiments import Bench
+from conformance.checking.findings import equal_errors
 from conformance.protocol.case import SPEC_VERSION
 from conformance.protocol.judge import Result
 from conformance.targets.target import Target
+from refopt.rule import rules
 
 
 class Tally(NamedTuple):
@@ -43,12 +48,55 @@ class Tally(NamedTuple):
 
 
 @dataclass(frozen=True)
+class Row:
+    """One target on one subject that it supports."""
+
+    target: str
+    subject: str
+    results: list[Result]
+    coverage: Coverage
+    diagnosis: Diagnosis | None
+    is_short: bool  # of the coverage that was demanded
+
+    @property
+    def tally(self) -> Tally:
+        return Tally.of(self.results)
+
+    @property
+    def verdict(self) -> str:
+        """One word for the whole row."""
+        if self.tally.failed or self.is_short:
+            return "failed"
+        if self.coverage.is_thin:
+            return "thin"
+        return "expected-failure" if self.tally.expected_failures else "passed"
+
+    def failures(self) -> list[list[Result]]:
+        """The failed cases, with those that have one error together."""
+        return equal_errors(result for result in self.results if result.status == "failed")
+
+    def shortfall(self) -> str:
+        """A sentence on how much ran and what the rest needs."""
+        needs = f" The others need: {self.coverage.advice()}." * bool(self.coverage.unlocks)
+        return f"{self.subject}: {self.coverage} of the cases ran.{needs}"
+
+
+@dataclass(frozen=True)
 class Report:
-    """One run of the check."""
+    """One run of the check.
+
+    Attributes:
+        min_coverage: The percentage of each subject's cases that must have run.
+        target_options: What `refopt show` needs on its command line to open the same targets.
+        bench: With it, the HTML page finds the step at which each failure begins.
+    """
 
     targets: list[Target]
     results: list[Result]
     diagnoses: list[Diagnosis]
+    min_coverage: float = 0
+    target_options: str = ""
+    bench: Bench | None = None
     spec_version: int = SPEC_VERSION
 
     @property
@@ -56,20 +104,63 @@ class Report:
         return Tally.of(self.results)
 
     @property
-    def failures(self) -> list[Result]:
-        return [result for result in self.results if result.status == "failed"]
+    def exit_status(self) -> int:
+        """0 if all is well, 1 for a failure or too little coverage, 2 if nothing was checked."""
+        return int(any(row.verdict == "failed" for row in self.rows)) if self.total.checked else 2
+
+    @cached_property
+    def rows(self) -> list[Row]:
+        """Each target's subjects, but for those that it does not claim at all."""
+        cells = defaultdict(list)
+        for result in self.results:
+            cells[result.target, result.case.subject].append(result)
+        targets = {target.name: target for target in self.targets}
+        diagnoses = {(found.target, found.subject): found for found in self.diagnoses}
+        rows = []
+        for (name, subject), results in cells.items():
+            coverage = Coverage.of(targets[name], results)
+            if coverage.counted and {subject, "*"} & set(targets[name].supports):
+                is_short = coverage.percent < self.min_coverage
+                diagnosis = diagnoses.get((name, subject))
+                rows.append(Row(name, subject, results, coverage, diagnosis, is_short))
+        return rows
+
+    def rows_of(self, target: Target) -> list[Row]:
+        return [row for row in self.rows if row.target == target.name]
+
+    def coverage_of(self, target: Target) -> Coverage:
+        """Over all the subjects that it supports."""
+        return Coverage.of(target, [r for row in self.rows_of(target) for r in row.results])
+
+    def declarations_of(self, target: Target) -> dict[str, list[str]]:
+        """Each thing that it declares, and the subjects that it is declared for."""
+        subjects = defaultdict(list)
+        for row in self.rows_of(target):
+            for sentence in target.declaration(row.subject).described():
+                subjects[sentence].append(row.subject)
+            if row.subject in rules() and not target.declares(row.subject, "read-state"):
+                subjects["Its state is not read, so no moments are compared."].append(row.subject)
+        return dict(subjects)
+
+    def declared_by(self, target: Target) -> list[str]:
+        """The same as lines, which name the subjects unless it is all of several."""
+        count = len(self.rows_of(target))
+        return [
+            sentence if len(subjects) == count > 1 else f"{', '.join(subjects)}: {sentence}"
+            for sentence, subjects in self.declarations_of(target).items()
+        ]
+
+    def show_command(self, result: Result) -> str:
+        """The command that shows this failure in full."""
+        return f"refopt show {result.case.id} {self.target_options}".strip()
 
     @property
-    def exit_status(self) -> int:
-        """0 if nothing failed, 1 if something did, and 2 if nothing was checked."""
-        return 2 if not self.total.checked else int(self.total.failed > 0)
-
-    def matrix(self) -> dict[str, dict[str, Tally]]:
-        """For each subject of which something was checked, each target's tally."""
-        cells: dict[str, dict[str, list[Result]]] = defaultdict(lambda: defaultdict(list))
-        for result in self.results:
-            cells[result.case.subject][result.target].append(result)
-        rows = {s: {t: Tally.of(results) for t, results in row.items()} for s, row in cells.items()}
-        return {
-            subject: row for subject, row in rows.items() if any(t.checked for t in row.values())
-        }
+    def summary(self) -> str:
+        """The counts, and a warning if they hide that little was checked."""
+        short = dict.fromkeys(row.subject for row in self.rows if row.is_short)
+        thin = dict.fromkeys(row.subject for row in self.rows if row.coverage.is_thin)
+        if short:
+            return f"{self.total}; coverage is below {self.min_coverage:g}% for {', '.join(short)}"
+        if thin and self.total.checked:
+            return f"{self.total}; but most cases did not run for {', '.join(thin)}"
+        return str(self.total)
