@@ -90,6 +90,9 @@ class Examiner:
     def _wrong_values(self, failed: list[Result]) -> Finding:
         """The finding for these cases, or for as many of them as seem to have one cause."""
         wrong, right = self._wrong_in(failed), self.right
+        if not any(tensor.path in tensor.result.wrong for tensor in wrong):
+            # Only the state is wrong, and a case that does not compare it says nothing of that.
+            right = [tensor for tensor in right if "state" not in tensor.result.case.omitted]
         if region := best_region(wrong, right):
             missed = {tensor.result for tensor in wrong if not region.covers(tensor)}
             # A region in a few cases of many is where a wider fault happens to show.
