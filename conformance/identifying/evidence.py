@@ -90,7 +90,7 @@ def _levels(target: Target, rule: str, size: int, outlier: float) -> float:
     sections = ("state.",) if rule == "Muon" else ("state.", "parameters.")
     shares = [1.0]
     for path, values in got.items():
-        if path.startswith(sections) and np.size(right.get(path)) == size:
+        if path.startswith(sections) and np.size(right.get(path, ())) == size:
             theirs, ours = (len(np.unique(a)) for a in (values, right[path]))
             # A state that is dropped leaves just one value, and that is no rounding.
             if ours > WIDTH / 2 and (theirs > 1 or outlier > 1):
