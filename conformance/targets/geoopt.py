@@ -1,6 +1,6 @@
 """geoopt as a target."""
 
-from typing import Any
+from typing import Any, ClassVar
 
 import geoopt
 import numpy as np
@@ -35,25 +35,22 @@ class GeooptRun(TorchRun):
         manifold = their_manifold(rule.settings()["manifold"], data.dtype).to(self.device)
         return geoopt.ManifoldParameter(data, manifold=manifold)
 
-    def arguments(self) -> dict[str, Any]:
-        return {name: value for name, value in super().arguments().items() if name != "manifold"}
-
-    def their_state(self, path: str, fields: dict[str, Any]) -> dict[str, Any]:
+    def put(self, path: str, key: str, values: Array) -> None:
         # It repeats a point's second moment for each coordinate.
-        shape, theirs = self.parameters[path].shape, super().their_state(path, fields)
-        self.optimizer.param_groups[0]["step"] = fields["step"]
-        moments = {name: moment.expand(shape).clone() for name, moment in theirs.items()}
-        return moments | {"step": fields["step"]}
+        repeated = np.broadcast_to(values, self.parameters[path].shape)
+        super().put(path, key, values if values.dtype.kind == "i" else repeated)
 
-    def our_state(self, path: str) -> dict[str, Any]:
+    def kept(self, path: str) -> dict[str, Any]:
         blank = requests.rule_of(self.request).blank_state(tuple(self.parameters[path].shape))
-        state = super().our_state(path)
-        return {k: state[k][tuple(map(slice, m.shape))] for k, m in blank.moments().items()}
+        kept = super().kept(path)
+        moments = {name: moment for name, moment in blank.moments().items() if name in kept}
+        return kept | {k: kept[k][tuple(map(slice, m.shape))] for k, m in moments.items()}
 
 
 class GeooptTarget(TorchTarget):
     version = f"geoopt {geoopt.__version__}, {TorchTarget.version}"
     RUN = GeooptRun
+    FEATURES: ClassVar = TorchTarget.FEATURES | MANIFOLDS
 
     def run(self, request: Request) -> Reply:
         if request["kind"] == "steps":
@@ -70,11 +67,8 @@ class GeooptTarget(TorchTarget):
 def targets(device: str | None) -> list[Target]:
     """Its two dense optimizers, and its manifolds' maps."""
     classes = {name: getattr(geoopt.optim, name) for name in ("RiemannianAdam", "RiemannianSGD")}
-    target = GeooptTarget(classes, "geoopt", "geoopt", device, state=True)
-    for features in target.supports.values():
-        features |= MANIFOLDS | {"stabilize"}
-    target.supports["RiemannianAdam"] |= {"betas", "eps", "weight_decay", "amsgrad"}
+    target = GeooptTarget(classes, "geoopt", "geoopt", device, own_defaults=True)
     for name in ("Sphere", "PoincareBall", "Lorentz", "Stiefel", "SPD"):
         absent = {"log", "distance"} if name == "Stiefel" else set()
-        target.supports[name] = {"float32", "float64", *MANIFOLDS, *MAPS} - absent
+        target.other_subjects[name] = {"float32", "float64", *MANIFOLDS, *MAPS} - absent
     return [target]

@@ -1,8 +1,9 @@
 """`mlx.optimizers`, or any optimizer class in its style, as a target."""
 
-import inspect
-from collections.abc import Callable, Mapping
-from typing import Any
+import contextlib
+import io
+from collections.abc import Iterator
+from typing import Any, ClassVar
 
 import mlx.core as mx
 import mlx.optimizers
@@ -10,29 +11,62 @@ from mlx.utils import tree_map
 
 from conformance.protocol import requests
 from conformance.protocol.case import Reply, Request
+from conformance.targets.groups import groups_of
 from conformance.targets.mlx_device import choose_device, full_products
-from conformance.targets.run import Run
+from conformance.targets.state import StatefulRun
 from conformance.targets.target import Target
+from conformance.targets.wrapper import Keywords, Make, Wrapper
 from mlx_backend.kernels.dtypes import from_numpy, to_numpy
 from refopt.arrays import Array
-from refopt.rule import rule_named, rules
-
-FEATURES = {"float32", "bfloat16", "float16", "any-rank", "reload", "missing-gradient"}
+from refopt.rule import rules
 
 
-class MLXRun(Run):
-    def __init__(self, request: Request, make: Callable[..., Any]) -> None:
+class MLXRun(StatefulRun):
+    def __init__(self, request: Request, make: Make, keywords: Keywords) -> None:
         super().__init__(request)
-        self.make = lambda: make(**requests.given_settings(request))
-        self.optimizer = self.make()
-        self.parameters = {
-            path: self.laid_out("parameters", x, from_numpy)
-            for path, x in request["parameters"].items()
-        }
+        self.make, self.keywords, self.groups = make, keywords, groups_of(request)
+        self.rewind()
+        self.build()
         self.optimizer.init(self.parameters)
 
+    def build(self) -> None:
+        """One optimizer for each group, joined as MLX joins them."""
+        self.members = [self.make(**self.keywords(group.request)) for group in self.groups]
+        self.optimizer = self.members[0]
+        if len(self.members) > 1:
+            filters = [lambda path, _, own=g.paths: path in own for g in self.groups[:-1]]
+            self.optimizer = mlx.optimizers.MultiOptimizer(self.members, filters)
+
+    def state_with(self, path: str) -> Any:
+        pairs = zip(self.groups, self.members, strict=True)
+        return next(member.state for group, member in pairs if path in group.paths)
+
+    def kept(self, path: str) -> dict[str, Any]:
+        state = self.state_with(path)
+        entries = {"optimizer.step": state.get("step"), **state.get(path, {})}
+        return {k: v for k, v in entries.items() if isinstance(v, mx.array | int | float)}
+
+    def as_array(self, value: Any) -> Array:
+        return to_numpy(mx.array(value))
+
+    def put(self, path: str, key: str, values: Array) -> None:
+        shared, _, key = key.rpartition(".")
+        holder = self.state_with(path) if shared else self.state_with(path)[path]
+        old = holder.get(key, self.parameters[path])
+        if isinstance(old, mx.array):
+            holder[key] = from_numpy(values).astype(old.dtype).reshape(old.shape)
+        else:
+            holder[key] = values.item()
+
+    def rewind(self) -> None:
+        self.parameters = {
+            path: self.laid_out("parameters", x, from_numpy)
+            for path, x in self.request["parameters"].items()
+        }
+
     def step(self, learning_rate: float, step: dict[str, Any]) -> dict[str, Array]:
-        self.optimizer.learning_rate = learning_rate
+        for group, member in zip(self.groups, self.members, strict=True):
+            member.learning_rate = learning_rate * group.lr_scale
         given = requests.gradients_of(step, lambda g: self.laid_out("gradients", g, from_numpy))
         gradients = given
         if clipping := self.request["clipping"]:
@@ -41,45 +75,50 @@ class MLXRun(Run):
         return tree_map(to_numpy, given)
 
     def reload(self) -> None:
-        saved, self.optimizer = tree_map(mx.array, self.optimizer.state), self.make()
+        saved = tree_map(_through_bytes, self.optimizer.state)
+        self.build()
         self.optimizer.state = saved
 
     def outputs(self) -> Reply:
         return {"parameters": tree_map(to_numpy, self.parameters)}
 
 
-class MLXTarget(Target):
-    """Optimizer classes in the style of `mlx.optimizers`, judged on their trajectories.
+def _through_bytes(value: Any) -> Any:
+    if not isinstance(value, mx.array) or not value.size:  # MLX saves no empty array
+        return value
+    mx.save_safetensors(file := io.BytesIO(), {"value": value})
+    file.seek(0)
+    loaded: Any = mx.load(file, format="safetensors")
+    mx.eval(loaded)
+    return loaded["value"]
 
-    Args:
-        classes: By the name of the rule that each implements. Cases use the hyperparameters that
-            its constructor names.
-    """
+
+class MLXTarget(Wrapper):
+    """Optimizer classes in the style of `mlx.optimizers`. `Wrapper` describes the arguments."""
 
     version = f"MLX {mx.__version__}"  # type: ignore[attr-defined]
+    FEATURES: ClassVar = {"float32", "bfloat16", "float16", "any-rank", "reload"}
+    FEATURES |= {"missing-gradient", "groups", "empty-tensor"}
+    place: mx.Device | None = None
 
-    def __init__(
-        self,
-        classes: Mapping[str, Callable[..., Any]],
-        like: str | None = None,
-        name: str = "custom",
-        device: str | None = None,
-    ) -> None:
-        self.classes = {rule_named(rule).__name__: make for rule, make in classes.items()}
-        self.name, self.like, (self.place, self.device) = name, like, choose_device(device)
-        self.supports: dict[str, set[str]] = {
-            rule: FEATURES | set(inspect.signature(make).parameters)
-            for rule, make in self.classes.items()
-        }
+    def start(self, request: Request, keywords: Keywords) -> StatefulRun:
+        return MLXRun(request, self.classes[request["rule"]], keywords)
 
-    def run(self, request: Request) -> Reply:
-        with mx.stream(self.place), full_products():
-            return MLXRun(request, self.classes[request["rule"]]).finish()
+    @contextlib.contextmanager
+    def context(self, request: Request) -> Iterator[None]:
+        with mx.stream(self.place or mx.default_device()), full_products():
+            yield
+
+    def require_device(self, device: str | None) -> None:
+        if device or self.place is None:
+            self.place, self.device = choose_device(device)
 
 
 def targets(device: str | None) -> list[Target]:
     """MLX's own classes."""
-    classes = {rule: getattr(mlx.optimizers, rule) for rule in rules().keys() & dir(mlx.optimizers)}
-    target = MLXTarget(classes, "mlx", "mlx.optimizers", device)
-    target.supports["Clipping"] = FEATURES | {"max_grad_norm"}
+    classes = {
+        rule: getattr(mlx.optimizers, rule) for rule in rules() if hasattr(mlx.optimizers, rule)
+    }
+    target = MLXTarget(classes, "mlx", "mlx.optimizers", device, own_defaults=True)
+    target.other_subjects["Clipping"] = target.FEATURES | {"max_grad_norm"}
     return [target]

@@ -1,41 +1,49 @@
 """`torch.optim`, or any optimizer class in its style, as a target."""
 
-import copy
 import functools
 import inspect
-from collections.abc import Callable, Mapping
-from typing import Any
+import io
+from typing import Any, ClassVar
 
 import numpy as np
 import torch
 
 from conformance.protocol import requests
 from conformance.protocol.case import Reply, Request
-from conformance.targets.run import Run
+from conformance.targets.arguments import named_parameters
+from conformance.targets.groups import Group, groups_of
+from conformance.targets.state import StatefulRun
 from conformance.targets.target import CannotRunError, Target
+from conformance.targets.wrapper import Keywords, Make, Wrapper
 from refopt.arrays import FLOATS, Array, dtype_named
-from refopt.interop.torch_settings import TORCH_MOMENTS, TORCH_SETTINGS
-from refopt.rule import rule_named
-
-FEATURES = {*FLOATS, "any-rank", "reload", "missing-gradient"}
 
 
 def to_numpy(tensor: Any) -> Array:
-    """A copy."""
+    """A copy. Quantized state gives the values that it stands for."""
+    if type(tensor).dequantize is not torch.Tensor.dequantize:
+        tensor = tensor.dequantize()
     tensor = tensor.detach().cpu()
     if tensor.dtype == torch.bfloat16:
         return tensor.float().numpy().astype(dtype_named("bfloat16"))
     return tensor.numpy().copy()
 
 
-class TorchRun(Run):
-    def __init__(self, request: Request, make: Callable[..., Any], device: str) -> None:
+def assign(holder: dict[str, Any], key: str, value: Any) -> None:
+    """Fill a tensor that is there, since a compiled or captured step holds on to it."""
+    if torch.is_tensor(old := holder.get(key)):
+        old.fill_(value)
+    else:
+        holder[key] = value
+
+
+class TorchRun(StatefulRun):
+    def __init__(self, request: Request, make: Make, keywords: Keywords, device: str) -> None:
         super().__init__(request)
-        self.device, self.make = device, make
+        self.device, self.make, self.keywords = device, make, keywords
         self.parameters = {path: self.parameter(x) for path, x in request["parameters"].items()}
+        self.groups = groups_of(request)
+        self.buffers: dict[str, Any] = {}
         self.optimizer = self.build()
-        for path, fields in (request["state"] or {}).items():
-            self.optimizer.state[self.parameters[path]] = self.their_state(path, fields)
 
     def tensor(self, array: Array) -> Any:
         values = torch.from_numpy(array.astype(np.float64))
@@ -44,33 +52,70 @@ class TorchRun(Run):
     def parameter(self, x: Array) -> Any:
         return torch.nn.Parameter(self.laid_out("parameters", x, self.tensor))
 
-    def arguments(self) -> dict[str, Any]:
-        given = requests.given_settings(self.request)
-        return {TORCH_SETTINGS.get(name, name): value for name, value in given.items()}
+    def arguments(self, request: Request) -> dict[str, Any]:
+        """The constructor's keywords. One whose default is a tensor gets a tensor."""
+        passed = self.keywords(request)
+        for name, parameter in named_parameters(self.make).items():
+            if name in passed and torch.is_tensor(parameter.default):
+                passed[name] = parameter.default.new_tensor(passed[name])
+        return passed
 
     def build(self) -> Any:
-        return self.make(list(self.parameters.values()), **self.arguments())
+        parameters = list(self.parameters.values())
+        if self.request.get("groups"):
+            parameters = [self.param_group(group) for group in self.groups]
+        return self.make(parameters, **self.arguments(self.request))
 
-    def their_state(self, path: str, fields: dict[str, Any]) -> dict[str, Any]:
-        moments = {
-            TORCH_MOMENTS.get(k, k): self.tensor(v) for k, v in fields.items() if k != "step"
+    def param_group(self, group: Group) -> dict[str, Any]:
+        """A group's keys need not be the constructor's, so another optimizer shows what they are."""
+        stand_in = self.parameter(self.request["parameters"][group.paths[0]])
+        keys = self.make([stand_in], **self.arguments(group.request)).param_groups[0]
+        return keys | {"params": [self.parameters[path] for path in group.paths]}
+
+    def holders(self, path: str) -> dict[str, dict[str, Any]]:
+        """The dicts in which a parameter's state may be, by the prefix of their keys."""
+        parameter = self.parameters[path]
+        groups = self.optimizer.param_groups
+        group = next((g for g in groups if id(parameter) in map(id, g["params"])), {})
+        own = self.optimizer.state.get(parameter, {})
+        return {"": own, "group.": group, "optimizer.": vars(self.optimizer)}
+
+    def kept(self, path: str) -> dict[str, Any]:
+        return {
+            f"{prefix}{key}": value
+            for prefix, holder in self.holders(path).items()
+            for key, value in holder.items()
+            if isinstance(value, torch.Tensor | int | float)
         }
-        fused = self.optimizer.defaults.get("fused")
-        step = torch.tensor(float(fields["step"]), device=self.device if fused else "cpu")
-        return moments | {"step": step}
 
-    def our_state(self, path: str) -> dict[str, Any]:
-        theirs = self.optimizer.state.get(self.parameters[path], {})
-        names = {name: ours for ours, name in TORCH_MOMENTS.items()}
-        state = {names.get(k, k): to_numpy(v) for k, v in theirs.items() if torch.is_tensor(v)}
-        # Its SGD and Muon count no steps, so a count there is the one that was put in.
-        counts = not self.request["rule"].endswith(("SGD", "Muon"))
-        return {name: value for name, value in state.items() if counts or name != "step"}
+    def as_array(self, value: Any) -> Array:
+        return to_numpy(value) if torch.is_tensor(value) else np.array(value)
+
+    @torch.no_grad()
+    def put(self, path: str, key: str, values: Array) -> None:
+        prefix, dot, key = key.rpartition(".")
+        parameter = self.parameters[path]
+        holder = self.holders(path)[prefix + dot] if dot else self.optimizer.state[parameter]
+        if values.dtype.kind == "i":
+            assign(holder, key, values.item())
+            return
+        if holder.get(key) is None:  # a velocity that rests
+            holder[key] = torch.empty_like(parameter)
+        holder[key].copy_(self.tensor(values).reshape(holder[key].shape))
+
+    @torch.no_grad()
+    def rewind(self) -> None:
+        for path, x in self.request["parameters"].items():
+            self.parameters[path].copy_(self.tensor(x))
 
     def step(self, learning_rate: float, step: dict[str, Any]) -> dict[str, Array]:
+        scales = {id(self.parameters[p]): g.lr_scale for g in self.groups for p in g.paths}
         for group in self.optimizer.param_groups:
-            group["lr"] = learning_rate
+            for first in group["params"][:1]:
+                assign(group, "lr", learning_rate * scales.get(id(first), 1.0))
         given = requests.gradients_of(step, lambda g: self.laid_out("gradients", g, self.tensor))
+        if self.request.get("reuses_gradients"):
+            given = {k: self.buffers.setdefault(k, g).copy_(g) for k, g in given.items()}
         for path, parameter in self.parameters.items():
             parameter.grad = given.get(path)
         clipping = self.request["clipping"]
@@ -83,49 +128,31 @@ class TorchRun(Run):
         return {} if clipping else {path: to_numpy(g) for path, g in given.items()}
 
     def reload(self) -> None:
-        saved, self.optimizer = copy.deepcopy(self.optimizer.state_dict()), self.build()
-        self.optimizer.load_state_dict(saved)
+        torch.save(self.optimizer.state_dict(), file := io.BytesIO())
+        self.optimizer = self.build()
+        # These bytes were written a moment ago, and may hold classes of the optimizer's own.
+        self.optimizer.load_state_dict(torch.load(io.BytesIO(file.getvalue()), weights_only=False))
 
     def outputs(self) -> Reply:
         return {"parameters": {path: to_numpy(x) for path, x in self.parameters.items()}}
 
 
-class TorchTarget(Target):
-    """Optimizer classes in the style of `torch.optim`.
-
-    Args:
-        classes: By the name of the rule that each implements. Cases use the hyperparameters that
-            its constructor names.
-        state: Whether they keep their state under PyTorch's names, so that it can be set and
-            read. Otherwise they are judged on their trajectories.
-    """
+class TorchTarget(Wrapper):
+    """Optimizer classes in the style of `torch.optim`. `Wrapper` describes the arguments."""
 
     version = f"torch {torch.__version__}"
     RUN = TorchRun
+    FEATURES: ClassVar = {
+        *FLOATS,
+        "any-rank",
+        "reload",
+        "missing-gradient",
+        "groups",
+        "empty-tensor",
+    }
 
-    def __init__(
-        self,
-        classes: Mapping[str, Callable[..., Any]],
-        like: str | None = None,
-        name: str = "custom",
-        device: str | None = None,
-        state: bool = False,
-    ) -> None:
-        self.classes = {rule_named(rule).__name__: make for rule, make in classes.items()}
-        self.name, self.like, self.device, self.state = name, like, _available(device), state
-        ours = {theirs: name for name, theirs in TORCH_SETTINGS.items()}
-        features = FEATURES | ({"set-state", "read-state"} if state else set())
-        self.supports: dict[str, set[str]] = {
-            rule: features | {ours.get(name, name) for name in inspect.signature(make).parameters}
-            for rule, make in self.classes.items()
-        }
-
-    def run(self, request: Request) -> Reply:
-        run = self.RUN(request, self.classes[request["rule"]], self.device)
-        reply = run.finish()
-        return reply | {
-            "state": {path: run.our_state(path) for path in run.parameters if self.state}
-        }
+    def start(self, request: Request, keywords: Keywords) -> StatefulRun:
+        return self.RUN(request, self.classes[request["rule"]], keywords, self.device)
 
     def require_device(self, device: str | None) -> None:
         self.device = _available(device) if device else self.device
@@ -165,8 +192,7 @@ def targets(device: str | None) -> list[Target]:
                 <= inspect.signature(kind := getattr(torch.optim, name)).parameters.keys()
             ):
                 classes[name] = functools.partial(kind, **switch)
-        target = TorchTarget(classes, "torch", f"torch ({variant})", device, state=True)
-        target.supports["Clipping"] = FEATURES | {"max_grad_norm", "max_grad_value"}
-        target.supports.get("Muon", set()).discard("any-rank")
+        target = TorchTarget(classes, "torch", f"torch ({variant})", device, own_defaults=True)
+        target.other_subjects["Clipping"] = target.FEATURES | {"max_grad_norm", "max_grad_value"}
         found.append(target)
     return found
