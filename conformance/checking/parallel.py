@@ -1,14 +1,13 @@
 """Checks in several processes, for a target that spends its time waiting for a compiler."""
 
-import multiprocessing
 import os
 from collections import defaultdict
 from collections.abc import Callable, Iterator
-from concurrent.futures import ProcessPoolExecutor
 from contextlib import AbstractContextManager
 from functools import partial
 
 from conformance.checking.runner import check_case
+from conformance.checking.workers import map_in_workers
 from conformance.protocol.case import Case
 from conformance.protocol.judge import Result
 from conformance.targets.target import Target
@@ -24,11 +23,10 @@ def check_in_parallel(open_targets: OpenTargets, jobs: list[Job]) -> Iterator[tu
         by_subject[case.subject].append(position)
     batches = sorted(by_subject.values(), key=len, reverse=True)
     workers = min(os.cpu_count() or 1, len(batches), 8) or 1
-    with ProcessPoolExecutor(workers, multiprocessing.get_context("spawn")) as pool:
-        work = ([jobs[position] for position in batch] for batch in batches)
-        done = pool.map(partial(_check_batch, open_targets), work)
-        for batch, results in zip(batches, done, strict=True):
-            yield from zip(batch, results, strict=True)
+    work = ([jobs[position] for position in batch] for batch in batches)
+    done = map_in_workers(partial(_check_batch, open_targets), work, workers)
+    for batch, results in zip(batches, done, strict=True):
+        yield from zip(batch, results, strict=True)
 
 
 def _check_batch(open_targets: OpenTargets, batch: list[Job]) -> list[Result]:

@@ -15,6 +15,7 @@ from conformance.protocol.judge import Result, judge
 from conformance.suite import records
 from conformance.suite.restating import concerns, restated, too_loose
 from conformance.suite.spreading import spread
+from conformance.targets.replies import accepted
 from conformance.targets.target import CannotRunError, Target, UnsupportedError
 from refopt.validation import choose
 
@@ -65,7 +66,7 @@ def _answered(target: Target, case: Case, overwrites_gradients: bool) -> Result:
     try:
         full = spread(case)
         # An adapter that writes into its arrays must not spoil the case.
-        reply = target.run(copy.deepcopy(full.request))
+        reply = accepted(target.run(copy.deepcopy(full.request)))
         reads_state = target.declares(case.subject, "read-state")
         result = judge(target.name, full, reply, reads_state, overwrites_gradients)
         is_bulk = case.tensors and result.status == "passed"

@@ -1,10 +1,16 @@
 """The `refopt` command. It imports a command's module only to run it, so that --help is quick."""
 
 import argparse
+import contextlib
 import importlib
 import sys
 from collections.abc import Sequence
 from pathlib import Path
+from typing import TextIO, cast
+
+from conformance.commands.output import Output
+
+INTERRUPTED = 130  # what a shell reports of a program that Ctrl-C has ended
 
 
 def parser() -> argparse.ArgumentParser:
@@ -99,7 +105,8 @@ def _add_target(command: argparse.ArgumentParser, required: bool) -> None:
         "--target",
         metavar="NAME",
         help="mlx_backend (check's default), refopt, torch, optax, keras, geoopt, "
-        "mlx.optimizers, or module:object",
+        "mlx.optimizers; FILE.py with NumPy functions; or FILE.py:NAME or module:NAME for an "
+        "optimizer class or a Target",
     )
     which.add_argument("--exec", metavar="COMMAND", help="a program that speaks the CBOR protocol")
     command.add_argument(
@@ -141,6 +148,18 @@ def _add_selection(command: argparse.ArgumentParser) -> None:
 
 def main(argv: Sequence[str] | None = None) -> int:
     """Run a command. An error in its input is one line on standard error, and exit status 2."""
+    output = Output(sys.stdout)
+    try:
+        with contextlib.redirect_stdout(cast(TextIO, output)):
+            return _run(argv)
+    except KeyboardInterrupt:
+        print("refopt: interrupted", file=sys.stderr)
+        return INTERRUPTED
+    finally:
+        output.flush()
+
+
+def _run(argv: Sequence[str] | None) -> int:
     arguments, rest = parser().parse_known_args(argv)
     if arguments.command == "explain" and not any(word.startswith("-") for word in rest):
         arguments.settings += rest  # argparse takes no more of them once an option has come

@@ -2,8 +2,8 @@
 
 import importlib
 import sys
-from pathlib import Path
 
+from conformance.targets.own import own_targets
 from conformance.targets.target import CannotRunError, Target
 from refopt.validation import choose
 
@@ -20,9 +20,12 @@ BUILT_IN = {
 
 
 def open_targets(name: str, device: str | None = None) -> list[Target]:
-    """The variants of a built-in target, or what `module:object` names."""
-    if ":" in name:
-        return _from_module(name, device)
+    """The variants of a built-in target, or what a file or `module:object` holds."""
+    if ":" in name or name.lower().endswith(".py"):
+        targets = own_targets(name)
+        for target in targets:
+            target.require_device(device)
+        return targets
     name = choose("target", name, BUILT_IN)
     module, packages = BUILT_IN[name]
     try:
@@ -31,22 +34,3 @@ def open_targets(name: str, device: str | None = None) -> list[Target]:
         raise CannotRunError(
             f"the target {name} cannot be imported ({error}). Install it: pip install {packages}"
         ) from None
-
-
-def _from_module(name: str, device: str | None) -> list[Target]:
-    module, _, attribute = name.partition(":")
-    sys.path.insert(0, str(Path.cwd()))
-    try:
-        found = getattr(importlib.import_module(module.removesuffix(".py")), attribute)
-    except Exception as error:
-        raise CannotRunError(f"cannot load {name}: {type(error).__name__}: {error}") from None
-    if isinstance(found, type) and issubclass(found, Target):
-        found = found()
-    targets = list(found) if isinstance(found, list | tuple) else [found]
-    if not all(isinstance(target, Target) for target in targets):
-        raise CannotRunError(
-            f"{name} is no Target. Wrap an optimizer class in TorchTarget or MLXTarget"
-        )
-    for target in targets:
-        target.require_device(device)
-    return targets

@@ -25,7 +25,7 @@ OTHER_NAMES = {
     "decay_rate": ["beta2_decay", "beta_2_decay"],
     "clip_threshold": ["d", "clipping_threshold"],
     "beta_1": ["beta1"],
-    "ns_coefficients": ["ns_coeffs"],
+    "ns_coefficients": ["ns_coeffs", "muon_a muon_b muon_c"],
 }
 # These are about refopt's own storage and bookkeeping, whatever an argument of that name means.
 NOT_PASSED = {"state_dtype", "rounding", "shared_step", "dialect"}

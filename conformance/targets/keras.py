@@ -1,7 +1,9 @@
-"""Keras as a target, on NumPy unless KERAS_BACKEND says otherwise. It is judged on trajectories."""
+"""Keras as a target, on NumPy unless KERAS_BACKEND says otherwise."""
 
+import contextlib
 import os
-from typing import Any
+import pickle
+from typing import Any, ClassVar
 
 os.environ.setdefault("KERAS_BACKEND", "numpy")
 
@@ -10,14 +12,15 @@ import numpy as np
 
 from conformance.protocol import requests
 from conformance.protocol.case import Reply, Request
-from conformance.targets.run import Run
+from conformance.targets.arguments import Arguments, named_parameters, spellings
+from conformance.targets.state import StatefulRun
 from conformance.targets.target import Target
+from conformance.targets.wrapper import Keywords, Make, Wrapper
 from refopt.arrays import Array
+from refopt.rule import Rule
 
-RENAMED = {"eps": "epsilon", "alpha": "rho", "decay_rate": "beta_2_decay"}
 CLIPPING = {"max_grad_norm": "global_clipnorm", "max_tensor_norm": "clipnorm"}
 CLIPPING |= {"max_grad_value": "clipvalue"}
-FEATURES = {"float32", "bfloat16", "float16", "any-rank", "reload", "missing-gradient"}
 SETTINGS = {
     "SGD": {"momentum", "nesterov"},
     "RMSprop": {"alpha", "eps", "momentum", "centered"},
@@ -32,9 +35,10 @@ SETTINGS = {
 }
 
 
-class KerasRun(Run):
-    def __init__(self, request: Request) -> None:
+class KerasRun(StatefulRun):
+    def __init__(self, request: Request, make: Make, keywords: Keywords) -> None:
         super().__init__(request)
+        self.make, self.keywords = make, keywords
         self.parameters = {
             path: keras.Variable(x.copy(), dtype=x.dtype.name, name=path)
             for path, x in request["parameters"].items()
@@ -42,19 +46,31 @@ class KerasRun(Run):
         self.optimizer = self.build()
 
     def build(self) -> Any:
-        rule, given = self.request["rule"], requests.given_settings(self.request)
-        if "betas" in given:
-            given["beta_1"], given["beta_2"] = given.pop("betas")
-        if "ns_coefficients" in given:
-            given["muon_a"], given["muon_b"], given["muon_c"] = given.pop("ns_coefficients")
-        if rule == "Adafactor" and "eps" in given:
-            given["epsilon_1"], given["epsilon_2"] = given.pop("eps")
-        arguments = {RENAMED.get(name, name): value for name, value in given.items()}
         clipping = self.request["clipping"] or {}
-        arguments |= {name: clipping.get(ours) for ours, name in CLIPPING.items()}
-        optimizer = getattr(keras.optimizers, rule.replace("Delta", "delta"))(**arguments)
+        limits = {name: clipping.get(ours) for ours, name in CLIPPING.items()}
+        optimizer = self.make(**self.keywords(self.request), **limits)
         optimizer.build(list(self.parameters.values()))
         return optimizer
+
+    def kept(self, path: str) -> dict[str, Any]:
+        kept = {"optimizer.iterations": self.optimizer.variables[0]}
+        for variable in self.optimizer.variables:
+            if variable.name.startswith(f"{path}_"):
+                # Adafactor names each of its variables after the parameter alone.
+                name = variable.name.removeprefix(f"{path}_")
+                kept[f"variable {len(kept)}" if name == path else name] = variable
+        return kept
+
+    def as_array(self, value: Any) -> Array:
+        return np.array(value.value)
+
+    def put(self, path: str, key: str, values: Array) -> None:
+        variable = self.kept(path)[key]
+        variable.assign(values.astype(variable.dtype).reshape(variable.shape))
+
+    def rewind(self) -> None:
+        for path, x in self.request["parameters"].items():
+            self.parameters[path].assign(x.copy())
 
     def step(self, learning_rate: float, step: dict[str, Any]) -> dict[str, Array]:
         self.optimizer.learning_rate = learning_rate
@@ -66,28 +82,37 @@ class KerasRun(Run):
         saved: dict[str, Any] = {}
         self.optimizer.save_own_variables(saved)
         self.optimizer = self.build()
-        self.optimizer.load_own_variables(saved)
+        self.optimizer.load_own_variables(pickle.loads(pickle.dumps(saved)))
 
     def outputs(self) -> Reply:
         return {"parameters": {path: np.asarray(x.value) for path, x in self.parameters.items()}}
 
 
-class KerasTarget(Target):
-    name = like = "keras"
+class KerasTarget(Wrapper):
     version = f"Keras {keras.__version__} on {keras.backend.backend()}"
+    FEATURES: ClassVar = {"float32", "bfloat16", "float16", "any-rank", "reload"}
+    FEATURES |= {"missing-gradient", "empty-tensor"}
+    reads_names = ("moments",)
 
-    def __init__(self) -> None:
-        supports = {rule: FEATURES | names | {"weight_decay"} for rule, names in SETTINGS.items()}
-        supports["Muon"].remove("any-rank")  # it gives other ranks to AdamW
-        self.supports = supports | {"Clipping": FEATURES | CLIPPING.keys()}
+    def arguments_of(self, rule: Rule[Any]) -> Arguments:
+        name = type(rule).__name__
+        named = named_parameters(self.classes[name]).keys()
+        return {
+            setting: next(n for n in spellings(setting, getattr(rule, setting)) if named >= set(n))
+            for setting in (*SETTINGS[name], "learning_rate", "weight_decay")
+        }
 
-    def run(self, request: Request) -> Reply:
-        with np.errstate(all="ignore"):
-            return KerasRun(request).finish()
+    def start(self, request: Request, keywords: Keywords) -> StatefulRun:
+        return KerasRun(request, self.classes[request["rule"]], keywords)
+
+    def context(self, request: Request) -> contextlib.AbstractContextManager[Any]:
+        return np.errstate(all="ignore")
 
 
 def targets(device: str | None) -> list[Target]:
     """The one variant."""
-    target = KerasTarget()
-    target.require_device(device)
+    classes = {rule: getattr(keras.optimizers, rule.replace("Delta", "delta")) for rule in SETTINGS}
+    without = {"Muon": ["any-rank"]}  # it gives other ranks to AdamW
+    target = KerasTarget(classes, "keras", "keras", device, own_defaults=True, without=without)
+    target.other_subjects["Clipping"] = target.FEATURES | CLIPPING.keys()
     return [target]

@@ -1,6 +1,9 @@
-"""optax as a target. It is judged on its trajectories."""
+"""optax as a target."""
 
-from typing import Any
+import contextlib
+import pickle
+from collections.abc import Iterator
+from typing import Any, ClassVar
 
 import jax
 import numpy as np
@@ -8,9 +11,13 @@ import optax
 
 from conformance.protocol import requests
 from conformance.protocol.case import Reply, Request
-from conformance.targets.run import Run
+from conformance.targets.arguments import Arguments
+from conformance.targets.groups import groups_of
+from conformance.targets.state import StatefulRun
 from conformance.targets.target import CannotRunError, Target
+from conformance.targets.wrapper import Keywords, Wrapper
 from refopt.arrays import FLOATS, Array
+from refopt.rule import Rule
 
 # For each rule, our names for the arguments that optax has, and its own.
 ARGUMENTS = {
@@ -42,8 +49,8 @@ ARGUMENTS = {
 }
 
 
-def transformation(request: Request, learning_rate: float) -> Any:
-    """The optax optimizer for a request. Its state does not depend on the rate."""
+def update_rule(request: Request, learning_rate: float) -> Any:
+    """The optax optimizer for one group. Its state does not depend on the rate."""
     rule, given = request["rule"], requests.given_settings(request)
     arguments = {
         name: given[ours] for ours, name in ARGUMENTS[rule].items() if name and ours in given
@@ -56,18 +63,47 @@ def transformation(request: Request, learning_rate: float) -> Any:
         arguments["dtype_momentum"] = "float64" if request["dtype"] == "float64" else "float32"
     home = optax.contrib if rule == "Muon" else optax
     update = getattr(home, "amsgrad" if given.get("amsgrad") else rule.lower())
-    chain = [update(learning_rate, **arguments)]
+    return update(learning_rate, **arguments)
+
+
+def transformation(request: Request, learning_rate: float) -> Any:
+    """Clipping, and then each group's optimizer."""
+    groups = dict(enumerate(groups_of(request)))
+    updates = {i: update_rule(g.request, learning_rate * g.lr_scale) for i, g in groups.items()}
+    labels = {path: i for i, group in groups.items() for path in group.paths}
+    chain = [optax.partition(updates, labels) if len(groups) > 1 else updates[0]]
     if clipping := request["clipping"]:
         by_norm, by_value = clipping["max_grad_norm"], clipping["max_grad_value"]
         chain.insert(0, optax.clip_by_global_norm(by_norm) if by_norm else optax.clip(by_value))
     return optax.chain(*chain)
 
 
-class OptaxRun(Run):
+class OptaxRun(StatefulRun):
     def __init__(self, request: Request) -> None:
         super().__init__(request)
-        self.parameters = jax.tree.map(jax.numpy.asarray, request["parameters"])
+        self.rewind()
         self.state = transformation(request, 1.0).init(self.parameters)
+
+    def rewind(self) -> None:
+        self.parameters = jax.tree.map(jax.numpy.asarray, self.request["parameters"])
+
+    def key_of(self, path: str, place: tuple[Any, ...]) -> str | None:
+        """The field of the state that a leaf is in, unless the leaf is another parameter's."""
+        if not isinstance(place[-1], jax.tree_util.DictKey):
+            return f"optimizer.{getattr(place[-1], 'name', '')}"
+        return place[-2].name if place[-1].key == path else None
+
+    def kept(self, path: str) -> dict[str, Any]:
+        leaves = jax.tree.leaves_with_path(self.state)
+        return {key: leaf for place, leaf in leaves if (key := self.key_of(path, place))}
+
+    def put(self, path: str, key: str, values: Array) -> None:
+        def replaced(place: tuple[Any, ...], leaf: Any) -> Any:
+            if self.key_of(path, place) != key:
+                return leaf
+            return jax.numpy.asarray(values, leaf.dtype).reshape(leaf.shape)
+
+        self.state = jax.tree.map_with_path(replaced, self.state)
 
     def step(self, learning_rate: float, step: dict[str, Any]) -> dict[str, Array]:
         gradients = jax.tree.map(jax.numpy.asarray, step["gradients"])
@@ -77,15 +113,18 @@ class OptaxRun(Run):
         return jax.tree.map(np.asarray, gradients)
 
     def reload(self) -> None:
-        self.state = jax.tree.map(jax.numpy.asarray, jax.device_get(self.state))
+        saved = pickle.dumps(jax.device_get(jax.tree.leaves(self.state)))
+        fresh = jax.tree.structure(transformation(self.request, 1.0).init(self.parameters))
+        self.state = jax.tree.unflatten(fresh, map(jax.numpy.asarray, pickle.loads(saved)))
 
     def outputs(self) -> Reply:
         return {"parameters": jax.tree.map(np.asarray, self.parameters)}
 
 
-class OptaxTarget(Target):
-    name = like = "optax"
+class OptaxTarget(Wrapper):
     version = f"optax {optax.__version__}, JAX {jax.__version__}"
+    FEATURES: ClassVar = {*FLOATS, "reload", "any-rank", "groups", "empty-tensor"}
+    reads_names = ("moments",)
 
     def __init__(self, device: str | None) -> None:
         try:
@@ -93,15 +132,23 @@ class OptaxTarget(Target):
         except RuntimeError as error:
             raise CannotRunError(f"JAX cannot use the device {device}: {error}") from None
         self.device = self.place.platform
-        features = {*FLOATS, "reload", "any-rank"}
-        supports = {rule: features | names.keys() for rule, names in ARGUMENTS.items()}
-        supports["Muon"].remove("any-rank")  # it gives other ranks to Adam
-        self.supports = supports | {"Clipping": features | {"max_grad_norm", "max_grad_value"}}
+        rules = dict.fromkeys(ARGUMENTS, update_rule)
+        # Its Muon gives other ranks to Adam, and its Adafactor factors other shapes than ours.
+        without = {"Muon": ["any-rank"], "Adafactor": ["set-state"]}
+        super().__init__(rules, "optax", "optax", without=without)
+        self.other_subjects["Clipping"] = self.FEATURES | {"max_grad_norm", "max_grad_value"}
 
-    def run(self, request: Request) -> Reply:
+    def arguments_of(self, rule: Rule[Any]) -> Arguments:
+        return {ours: (theirs,) for ours, theirs in ARGUMENTS[type(rule).__name__].items()}
+
+    def start(self, request: Request, keywords: Keywords) -> StatefulRun:
+        return OptaxRun(request)
+
+    @contextlib.contextmanager
+    def context(self, request: Request) -> Iterator[None]:
         wide, precision = request["dtype"] == "float64", jax.default_matmul_precision("highest")
         with jax.enable_x64(wide), jax.default_device(self.place), precision:
-            return OptaxRun(request).finish()
+            yield
 
 
 def targets(device: str | None) -> list[Target]:

@@ -6,24 +6,25 @@ import shlex
 import signal
 import subprocess
 import tempfile
-from concurrent.futures import ThreadPoolExecutor
 from typing import IO, Any
 
 from conformance.protocol.case import SPEC_VERSION, Reply, Request
-from conformance.targets.target import CannotRunError, Target, UnsupportedError
+from conformance.targets.pipes import Pipes
+from conformance.targets.target import CannotRunError, Target
 from refopt import RecordError
 from refopt.records import cbor
 from refopt.validation import conform
 
 PROTOCOL = 1
-MAX_REPLY = 1 << 24  # bytes; the largest right reply has under 100,000
+# In bytes. It holds a large case with its state in float64, and no text begins with such a length.
+MAX_REPLY = 1 << 27
 
 
 class ChildError(Exception):
     """The child did not answer as the protocol says."""
 
 
-def read_message(stream: IO[bytes]) -> dict[str, Any]:
+def read_message(stream: IO[bytes] | Pipes) -> dict[str, Any]:
     """One message, or a ChildError."""
     prefix = stream.read(4)
     length = int.from_bytes(prefix)
@@ -53,6 +54,8 @@ class ProcessTarget(Target):
     """
 
     def __init__(self, command: str, timeout: float = 10.0) -> None:
+        if not timeout > 0:
+            raise CannotRunError(f"the timeout must be a positive number of seconds, not {timeout}")
         self.command, self.timeout = shlex.split(command), timeout
         self.child: subprocess.Popen[bytes] | None = None
         try:
@@ -71,18 +74,15 @@ class ProcessTarget(Target):
         if self.child is None:
             self._start()
         reply = self._exchange(request, self.timeout)
-        status, message = reply.pop("status", None), str(reply.get("message", ""))
-        if not isinstance(status, str) or status not in ("ok", "unsupported", "error"):
+        if not isinstance(reply.get("status"), str):
             raise ChildError('its reply has no "status" of ok, unsupported or error')
-        if status != "ok":
-            raise (UnsupportedError if status == "unsupported" else ChildError)(message)
         return reply
 
     def close(self) -> None:
         if self.child is None:
             return
         child, self.child = self.child, None
-        # The whole group: a launcher's own children would keep the pipes open.
+        # The whole group, since the command may be a launcher with children of its own.
         with contextlib.suppress(ProcessLookupError, PermissionError):
             os.killpg(child.pid, signal.SIGKILL)
         with contextlib.suppress(BrokenPipeError), child, self.log:
@@ -98,25 +98,20 @@ class ProcessTarget(Target):
         return self._exchange(hello, 6 * self.timeout)
 
     def _exchange(self, message: dict[str, Any], timeout: float) -> dict[str, Any]:
-        child, body = self.child, cbor.encode(message)
-
-        def talk() -> dict[str, Any]:
-            assert child and child.stdin and child.stdout
+        assert self.child
+        body = cbor.encode(message)
+        pipes = Pipes(self.child, timeout)
+        try:
             with contextlib.suppress(BrokenPipeError):  # reading then tells more
-                child.stdin.write(len(body).to_bytes(4) + body)
-                child.stdin.flush()
-            return read_message(child.stdout)
-
-        with ThreadPoolExecutor(1) as pool:
-            try:
-                return pool.submit(talk).result(timeout)
-            except (ChildError, TimeoutError) as error:
-                problem = (str(error) or f"it did not reply within {timeout:g} s") + self._remains()
-                self.close()
-                raise ChildError(problem) from None
-            except KeyboardInterrupt:
-                self.close()
-                raise
+                pipes.write(len(body).to_bytes(4) + body)
+            return read_message(pipes)
+        except (ChildError, TimeoutError) as error:
+            problem = (str(error) or f"it did not reply within {timeout:g} s") + self._remains()
+            self.close()
+            raise ChildError(problem) from None
+        except KeyboardInterrupt:
+            self.close()
+            raise
 
     def _remains(self) -> str:
         """The child's exit status, and the end of what it wrote to standard error."""

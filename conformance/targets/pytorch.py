@@ -67,7 +67,7 @@ class TorchRun(StatefulRun):
         return self.make(parameters, **self.arguments(self.request))
 
     def param_group(self, group: Group) -> dict[str, Any]:
-        """A group's keys need not be the constructor's, so another optimizer shows what they are."""
+        """A group's keys need not be the constructor's, so a second optimizer shows them."""
         stand_in = self.parameter(self.request["parameters"][group.paths[0]])
         keys = self.make([stand_in], **self.arguments(group.request)).param_groups[0]
         return keys | {"params": [self.parameters[path] for path in group.paths]}

@@ -6,7 +6,6 @@ from typing import Any
 import numpy as np
 
 from conformance.protocol import requests
-from conformance.protocol.case import Request
 from conformance.targets.groups import groups_of
 from conformance.targets.run import Run
 from refopt.arrays import Array
