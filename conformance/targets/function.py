@@ -3,6 +3,7 @@
 import copy
 import difflib
 import inspect
+from contextlib import AbstractContextManager
 from typing import Any, ClassVar
 
 import numpy as np
@@ -14,14 +15,14 @@ from conformance.targets.groups import groups_of
 from conformance.targets.source import located
 from conformance.targets.state import StatefulRun
 from conformance.targets.target import CannotRunError
-from conformance.targets.wrapper import Keywords, Make, Wrapper
+from conformance.targets.wrapper import WITH_VIEWS, Keywords, Make, Wrapper
 from refopt.arrays import FLOATS, Array
 from refopt.rule import Rule
 
 COUNT = "steps taken"  # the target counts, under a key that is in no function's state
 # The target does all of this for a function, which sees one array at a time.
-FEATURES = {*FLOATS, "any-rank", "any-combination", "reload", "missing-gradient", "residual"}
-FEATURES |= {"groups", "maximize", "empty-tensor", "initial_accumulator_value"}
+FEATURES = {*FLOATS, *WITH_VIEWS, "any-combination", "residual", "maximize"}
+FEATURES |= {"initial_accumulator_value"}
 MANIFOLDS = {"Euclidean", "Sphere", "PoincareBall", "Lorentz", "Stiefel", "SPD", "c", "k"}
 
 
@@ -109,8 +110,8 @@ class FunctionRun(StatefulRun):
         self.states = copy.deepcopy(self.states)
 
     def outputs(self) -> Reply:
-        dtype = self.request["dtype"]
-        return {"parameters": {path: x.astype(dtype) for path, x in self.parameters.items()}}
+        starts = self.request["parameters"].items()
+        return {"parameters": {path: self.parameters[path].astype(x.dtype) for path, x in starts}}
 
 
 class FunctionTarget(Wrapper):
@@ -122,7 +123,7 @@ class FunctionTarget(Wrapper):
     def start(self, request: Request, keywords: Keywords) -> StatefulRun:
         return FunctionRun(request, self.classes[request["rule"]], keywords)
 
-    def context(self, request: Request) -> Any:
+    def context(self, request: Request) -> AbstractContextManager[Any]:
         return np.errstate(all="ignore")
 
     def arguments_of(self, rule: Rule[Any]) -> Arguments:

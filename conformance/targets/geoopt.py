@@ -17,6 +17,10 @@ MANIFOLDS = {"Euclidean", "Sphere", "PoincareBall", "Lorentz", "Stiefel", "SPD",
 MAPS = {"project": "projx", "project_tangent": "proju", "riemannian_gradient": "egrad2rgrad"}
 MAPS |= {"retract": "retr", "transport": "transp", "exp": "expmap", "log": "logmap"}
 MAPS |= {"distance": "dist"}
+ARGUMENT_ORDER = ("m", "x", "y", "g", "u", "v", "p", "a", "weights")
+HYPERBOLIC = {"exp0": "expmap0", "log0": "logmap0"}
+ON_THE_BALL = {"mobius_add": "mobius_add", "mobius_matvec": "mobius_matvec"}
+ON_THE_BALL |= {"hyperplane_distance": "dist2plane", "centroid": "weighted_midpoint"}
 
 
 def their_manifold(manifold: refopt.Manifold, dtype: Any) -> Any:
@@ -55,13 +59,16 @@ class GeooptTarget(TorchTarget):
     def run(self, request: Request) -> Reply:
         if request["kind"] == "steps":
             return super().run(request)
-        arrays = [request["arguments"][name] for name in "xyguv" if name in request["arguments"]]
+        arrays = [request["arguments"][k] for k in ARGUMENT_ORDER if k in request["arguments"]]
         tensors = [torch.from_numpy(np.array(array)).to(self.device) for array in arrays]
         manifold = their_manifold(
             refopt.from_item(request["settings"]["manifold"]), tensors[0].dtype
         )
-        method = getattr(manifold.to(self.device), MAPS[request["function"].partition(".")[2]])
-        return {"results": {"0": to_numpy(method(*tensors))}}
+        name = request["function"].partition(".")[2]
+        method = getattr(manifold.to(self.device), (MAPS | HYPERBOLIC | ON_THE_BALL)[name])
+        switches = {key: value for key, value in request["settings"].items() if key != "manifold"}
+        switches |= {"posweight": True} if name == "centroid" else {}
+        return {"results": {"0": to_numpy(method(*tensors, **switches))}}
 
 
 def targets(device: str | None) -> list[Target]:
@@ -71,4 +78,6 @@ def targets(device: str | None) -> list[Target]:
     for name in ("Sphere", "PoincareBall", "Lorentz", "Stiefel", "SPD"):
         absent = {"log", "distance"} if name == "Stiefel" else set()
         target.other_subjects[name] = {"float32", "float64", *MANIFOLDS, *MAPS} - absent
+    target.other_subjects["PoincareBall"] |= {*HYPERBOLIC, *ON_THE_BALL}
+    target.other_subjects["Lorentz"] |= {*HYPERBOLIC}
     return [target]

@@ -55,10 +55,10 @@ class KerasRun(StatefulRun):
     def kept(self, path: str) -> dict[str, Any]:
         kept = {"optimizer.iterations": self.optimizer.variables[0]}
         for variable in self.optimizer.variables:
-            if variable.name.startswith(f"{path}_"):
-                # Adafactor names each of its variables after the parameter alone.
-                name = variable.name.removeprefix(f"{path}_")
-                kept[f"variable {len(kept)}" if name == path else name] = variable
+            owner, _, name = variable.name.partition("_")
+            if owner == path:
+                # Adafactor names its variables after the parameter alone.
+                kept[name or f"variable {len(kept)} of {variable.ndim} axes"] = variable
         return kept
 
     def as_array(self, value: Any) -> Array:
@@ -91,7 +91,7 @@ class KerasRun(StatefulRun):
 class KerasTarget(Wrapper):
     version = f"Keras {keras.__version__} on {keras.backend.backend()}"
     FEATURES: ClassVar = {"float32", "bfloat16", "float16", "any-rank", "reload"}
-    FEATURES |= {"missing-gradient", "empty-tensor"}
+    FEATURES |= {"missing-gradient", "empty-tensor", "mixed-dtypes"}
     reads_names = ("moments",)
 
     def arguments_of(self, rule: Rule[Any]) -> Arguments:

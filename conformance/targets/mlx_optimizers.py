@@ -15,7 +15,7 @@ from conformance.targets.groups import groups_of
 from conformance.targets.mlx_device import choose_device, full_products
 from conformance.targets.state import StatefulRun
 from conformance.targets.target import Target
-from conformance.targets.wrapper import Keywords, Make, Wrapper
+from conformance.targets.wrapper import WITH_VIEWS, Keywords, Make, Wrapper
 from mlx_backend.kernels.dtypes import from_numpy, to_numpy
 from refopt.arrays import Array
 from refopt.rule import rules
@@ -25,6 +25,7 @@ class MLXRun(StatefulRun):
     def __init__(self, request: Request, make: Make, keywords: Keywords) -> None:
         super().__init__(request)
         self.make, self.keywords, self.groups = make, keywords, groups_of(request)
+        self.buffers: dict[str, mx.array] = {}
         self.rewind()
         self.build()
         self.optimizer.init(self.parameters)
@@ -68,6 +69,10 @@ class MLXRun(StatefulRun):
         for group, member in zip(self.groups, self.members, strict=True):
             member.learning_rate = learning_rate * group.lr_scale
         given = requests.gradients_of(step, lambda g: self.laid_out("gradients", g, from_numpy))
+        if self.request.get("reuses_gradients"):
+            for path, g in given.items():
+                given[path] = self.buffers.setdefault(path, mx.zeros_like(g))
+                given[path][...] = g
         gradients = given
         if clipping := self.request["clipping"]:
             gradients, _ = mlx.optimizers.clip_grad_norm(given, clipping["max_grad_norm"])
@@ -97,8 +102,7 @@ class MLXTarget(Wrapper):
     """Optimizer classes in the style of `mlx.optimizers`. `Wrapper` describes the arguments."""
 
     version = f"MLX {mx.__version__}"  # type: ignore[attr-defined]
-    FEATURES: ClassVar = {"float32", "bfloat16", "float16", "any-rank", "reload"}
-    FEATURES |= {"missing-gradient", "groups", "empty-tensor"}
+    FEATURES: ClassVar = {"float32", "bfloat16", "float16", *WITH_VIEWS}
     place: mx.Device | None = None
 
     def start(self, request: Request, keywords: Keywords) -> StatefulRun:

@@ -123,7 +123,7 @@ class OptaxRun(StatefulRun):
 
 class OptaxTarget(Wrapper):
     version = f"optax {optax.__version__}, JAX {jax.__version__}"
-    FEATURES: ClassVar = {*FLOATS, "reload", "any-rank", "groups", "empty-tensor"}
+    FEATURES: ClassVar = {*FLOATS, "reload", "any-rank", "groups", "empty-tensor", "mixed-dtypes"}
     reads_names = ("moments",)
 
     def __init__(self, device: str | None) -> None:

@@ -105,10 +105,15 @@ def find_state(start: Start, request: Request, declared: Mapping[str, str]) -> S
             remark=f"nothing in its state is {' or '.join(missing)}. If something is, declare "
             "its key under `moments`"
         )
+    starts = request["parameters"].items()
+    steps_agree = all(_alike(end[path] - x, right["parameters"][path] - x) for path, x in starts)
+    held = {name: (kept[path][keys[name]], moment) for name, (path, moment) in moments.items()}
+    negated = {
+        name for name, (theirs, ours) in held.items() if steps_agree and _alike(theirs, -ours)
+    }
     remark = ""
-    if odd := [keys[n] for n, (path, m) in moments.items() if not _alike(kept[path][keys[n]], m)]:
-        starts = request["parameters"].items()
-        if all(_alike(end[path] - x, right["parameters"][path] - x) for path, x in starts):
+    if odd := [keys[name] for name in held if name not in negated and not _alike(*held[name])]:
+        if steps_agree:
             return StateAccess(
                 remark=f"its steps are the rule's, but its {odd[0]!r} holds the moment in another "
                 "form, such as scaled or bias-corrected"
@@ -117,7 +122,8 @@ def find_state(start: Start, request: Request, declared: Mapping[str, str]) -> S
             f"its steps and its {odd[0]!r} both differ from the rule's. If it keeps a scaled or "
             "bias-corrected moment on purpose, wrap it with state=False"
         )
-    form = _with_counts(keys, kept_early["w0"], kept["w0"], half, len(request["steps"]))
+    counts, own_count = _counts(kept_early["w0"], kept["w0"], half, len(request["steps"]))
+    form = StateForm(keys, frozenset(negated), counts, own_count)
     states = {path: fields | {"step": half} for path, fields in form.read(early).items()}
     rest = request | {"parameters": midway, "state": states, "steps": request["steps"][half:]}
     if _resumes(start, form, rest, end):
@@ -156,14 +162,14 @@ def _keys(
     return keys
 
 
-def _with_counts(
-    keys: dict[str, str], early: dict[str, Array], late: dict[str, Array], first: int, last: int
-) -> StateForm:
-    """A count is a single number that grows by one with each step."""
+def _counts(
+    early: dict[str, Array], late: dict[str, Array], first: int, last: int
+) -> tuple[tuple[str, ...], str | None]:
+    """The numbers that grow by one with each step, and the one that is the parameter's own."""
     single = [key for key, value in late.items() if key in early and value.size == 1]
     counts = tuple(key for key in single if late[key].item() - early[key].item() == last - first)
     own = [key for key in counts if "." not in key and late[key].item() == last]
-    return StateForm(keys, counts, own[0] if own else None)
+    return counts, own[0] if own else None
 
 
 def _resumes(start: Start, form: StateForm, request: Request, end: dict[str, Array]) -> bool:

@@ -14,7 +14,7 @@ from conformance.targets.arguments import named_parameters
 from conformance.targets.groups import Group, groups_of
 from conformance.targets.state import StatefulRun
 from conformance.targets.target import CannotRunError, Target
-from conformance.targets.wrapper import Keywords, Make, Wrapper
+from conformance.targets.wrapper import WITH_VIEWS, Keywords, Make, Wrapper
 from refopt.arrays import FLOATS, Array, dtype_named
 
 
@@ -142,14 +142,7 @@ class TorchTarget(Wrapper):
 
     version = f"torch {torch.__version__}"
     RUN = TorchRun
-    FEATURES: ClassVar = {
-        *FLOATS,
-        "any-rank",
-        "reload",
-        "missing-gradient",
-        "groups",
-        "empty-tensor",
-    }
+    FEATURES: ClassVar = {*FLOATS, *WITH_VIEWS}
 
     def start(self, request: Request, keywords: Keywords) -> StatefulRun:
         return self.RUN(request, self.classes[request["rule"]], keywords, self.device)

@@ -37,11 +37,13 @@ class StateForm:
 
     Attributes:
         moments: For each of refopt's moments, the optimizer's key.
+        negated: The moments that it keeps with the other sign.
         counts: The keys that count steps.
         own_count: The one among them that is the number of a parameter's steps.
     """
 
     moments: dict[str, str] = field(default_factory=dict)
+    negated: frozenset[str] = frozenset()
     counts: tuple[str, ...] = ()
     own_count: str | None = None
 
@@ -60,7 +62,7 @@ class StateForm:
             for key, count in after_one_step[path].items():
                 run.put(path, key, np.asarray(count - 1 + fields["step"]))
             for name in fields.keys() - {"step"} if parameters[path].size else ():
-                run.put(path, self.moments.get(name, name), fields[name])
+                run.put(path, self.moments.get(name, name), self._signed(name, fields[name]))
 
     def read(self, run: StatefulRun) -> dict[str, dict[str, Any]]:
         """The state of every parameter, under refopt's names."""
@@ -76,6 +78,9 @@ class StateForm:
                 states[path] = self._fields(run, path, like) if x.size else like
         return states
 
+    def _signed(self, name: str, moment: Array) -> Array:
+        return np.asarray(-moment) if name in self.negated else moment
+
     def _counts(self, run: StatefulRun, path: str) -> dict[str, int]:
         kept = run.kept(path)
         return {key: int(run.as_array(kept[key]).item()) for key in self.counts if key in kept}
@@ -84,7 +89,7 @@ class StateForm:
         kept, fields = run.kept(path), {}
         for name, moment in like.items():
             if (key := self.moments.get(name, name)) in kept:
-                found = run.as_array(kept[key])
+                found = self._signed(name, run.as_array(kept[key]))
                 fields[name] = found.reshape(moment.shape) if found.size == moment.size else found
         if self.own_count in kept:
             fields["step"] = run.as_array(kept[self.own_count]).reshape(())

@@ -20,6 +20,9 @@ from refopt.rule import Rule, rule_named
 Make = Callable[..., Any]
 # From a request, or that of one of its groups, to the keywords for the constructor.
 Keywords = Callable[[Request], dict[str, Any]]
+# What can be asked of any optimizer in a library whose arrays have strides and can be written to.
+WITH_VIEWS = {"any-rank", "reload", "missing-gradient", "groups", "empty-tensor", "mixed-dtypes"}
+WITH_VIEWS |= {"layout", "reused-gradients"}
 MATRIX, VECTOR = (8, 16), (24,)
 
 

@@ -16,12 +16,19 @@ const FEATURES = [
   "read-state",
   "missing-gradient",
   "reload",
+  "groups",
+  "maximize",
+  "empty-tensor",
 ];
 
 class Tensor {
   constructor(shape, data) {
     this.shape = shape;
     this.data = data;
+  }
+
+  negated() {
+    return new Tensor(this.shape, this.data.map((value) => -value));
   }
 
   zeros() {
@@ -60,17 +67,21 @@ function hello() {
   };
 }
 
-function run({ rule: ruleName, settings, parameters, state: start, steps }) {
+function run({ rule: ruleName, settings, parameters, state: start, steps, groups, maximize }) {
   const rule = RULES[ruleName];
-  const fresh = (parameter) => ({
+  const groupOf = (name) => groups?.find((group) => group.parameters.includes(name));
+  const settingsOf = (name) => ({ ...settings, ...groupOf(name)?.settings });
+  const fresh = (parameter, name) => ({
     step: 0,
-    ...Object.fromEntries(rule.moments(settings).map((name) => [name, parameter.zeros()])),
+    ...Object.fromEntries(rule.moments(settingsOf(name)).map((key) => [key, parameter.zeros()])),
   });
   let state = start ?? mapValues(parameters, fresh);
   for (const { learning_rate, reload, gradients } of steps) {
     if (reload) state = load(save(state));
     for (const [name, gradient] of Object.entries(gradients)) {
-      update(rule, settings, parameters[name], gradient, state[name], learning_rate);
+      const rate = learning_rate * (groupOf(name)?.lr_scale ?? 1);
+      const downhill = maximize ? gradient.negated() : gradient;
+      update(rule, settingsOf(name), parameters[name], downhill, state[name], rate);
     }
   }
   return { status: "ok", parameters, state, gradients: steps.at(-1).gradients };
@@ -94,14 +105,16 @@ function send(reply) {
   process.stdout.write(Buffer.concat([length, body]));
 }
 
-// A pipe's chunks need not end where messages do.
-let pending = Buffer.alloc(0);
+// A pipe's chunks need not end where messages do. A large request has hundreds of them, so they
+// are joined only once it is whole.
+let chunks = [];
+let received = 0;
 for await (const chunk of process.stdin) {
-  pending = Buffer.concat([pending, chunk]);
-  while (pending.length >= 4) {
-    const end = 4 + pending.readUInt32BE(0);
-    if (pending.length < end) break;
-    send(answer(pending.subarray(4, end)));
-    pending = pending.subarray(end);
-  }
+  chunks.push(chunk);
+  received += chunk.length;
+  if (received < 4) continue;
+  // The next request comes only after the reply, so no chunk holds parts of two.
+  if (received < 4 + Buffer.concat(chunks, 4).readUInt32BE(0)) continue;
+  send(answer(Buffer.concat(chunks).subarray(4)));
+  [chunks, received] = [[], 0];
 }
