@@ -48,16 +48,26 @@ const tags = {
   86: elements(Float64Array),
 };
 
+// Tag 40 allows no zero in a shape, so an empty array is a map.
+function withEmptyTensors(value) {
+  if (Array.isArray(value)) return value.map(withEmptyTensors);
+  if (value?.constructor !== Object) return value;
+  if (value.type !== "empty") return mapValues(value, withEmptyTensors);
+  const Type = value.dtype === "float32" ? Float32Array : Float64Array;
+  return new Tensor(value.shape, new Type());
+}
+
 function tagged(value) {
   if (value instanceof Tensor) {
-    const tag = value.data instanceof Float32Array ? 85 : 86;
+    const [tag, dtype] = value.data instanceof Float32Array ? [85, "float32"] : [86, "float64"];
+    if (!value.data.length) return { type: "empty", dtype, shape: value.shape };
     return new Tagged(40, [value.shape, new Tagged(tag, new Uint8Array(value.data.buffer))]);
   }
   return value?.constructor === Object ? mapValues(value, tagged) : value;
 }
 
 const save = (value) => encode(tagged(value));
-const load = (bytes) => decode(bytes, { tags });
+const load = (bytes) => withEmptyTensors(decode(bytes, { tags }));
 
 function hello() {
   return {
