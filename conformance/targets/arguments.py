@@ -88,7 +88,8 @@ def settings_to_pass(request: Request, own_defaults: bool) -> dict[str, Any]:
 
 def _with_unnamed(named: Arguments, settings: dict[str, Any], attempt: Attempt) -> Arguments:
     """Try each other setting. Where any keyword is swallowed, one counts if it changes a step."""
-    found, passed = dict(named), {}
+    found = dict(named)
+    passed: dict[str, Any] = {}
 
     def outcome(more: dict[str, Any]) -> object:
         try:

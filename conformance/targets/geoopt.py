@@ -67,7 +67,7 @@ class GeooptTarget(TorchTarget):
         name = request["function"].partition(".")[2]
         method = getattr(manifold.to(self.device), (MAPS | HYPERBOLIC | ON_THE_BALL)[name])
         switches = {key: value for key, value in request["settings"].items() if key != "manifold"}
-        switches |= {"posweight": True} if name == "centroid" else {}
+        switches |= {"posweight": True, "reducedim": [-2]} if name == "centroid" else {}
         return {"results": {"0": to_numpy(method(*tensors, **switches))}}
 
 

@@ -31,7 +31,7 @@ def own_targets(name: str) -> list[Target]:
     if not attribute:
         return [FunctionTarget(_functions(module, source), name=source)]
     try:
-        found = functools.reduce(getattr, attribute.split("."), module)
+        found: Any = functools.reduce(getattr, attribute.split("."), module)
     except AttributeError:
         public = [key for key in vars(module) if not key.startswith("_")]
         found = getattr(module, choose(f"name in {source}", attribute, public))

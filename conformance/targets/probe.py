@@ -91,7 +91,7 @@ def find_state(start: Start, request: Request, declared: Mapping[str, str]) -> S
         midway, end = early.finish()["parameters"], late.finish()["parameters"]
         kept_early, kept = _kept(early), _kept(late)
     except Exception as error:
-        return StateAccess(remark=f"a trial step raised {type(error).__name__}: {error}")
+        return StateAccess(remark=f"A trial step raised {type(error).__name__}: {error}")
     right = ReferenceTarget().run(request)
     moments = {
         name: (path, moment)
@@ -102,8 +102,8 @@ def find_state(start: Start, request: Request, declared: Mapping[str, str]) -> S
     keys = _keys(request["rule"], moments, kept, declared)
     if missing := sorted(moments.keys() - keys.keys()):
         return StateAccess(
-            remark=f"nothing in its state is {' or '.join(missing)}. If something is, declare "
-            "its key under `moments`"
+            remark=f"Nothing in its state is {' or '.join(missing)}. If something is, declare "
+            "its key under `moments`."
         )
     starts = request["parameters"].items()
     steps_agree = all(_alike(end[path] - x, right["parameters"][path] - x) for path, x in starts)
@@ -115,12 +115,12 @@ def find_state(start: Start, request: Request, declared: Mapping[str, str]) -> S
     if odd := [keys[name] for name in held if name not in negated and not _alike(*held[name])]:
         if steps_agree:
             return StateAccess(
-                remark=f"its steps are the rule's, but its {odd[0]!r} holds the moment in another "
-                "form, such as scaled or bias-corrected"
+                remark=f"Its steps are the rule's, but its {odd[0]!r} holds the moment in another "
+                "form, such as scaled or bias-corrected."
             )
         remark = (
-            f"its steps and its {odd[0]!r} both differ from the rule's. If it keeps a scaled or "
-            "bias-corrected moment on purpose, wrap it with state=False"
+            f"Its steps and its {odd[0]!r} both differ from the rule's. If it keeps a scaled or "
+            "bias-corrected moment on purpose, wrap it with state=False."
         )
     counts, own_count = _counts(kept_early["w0"], kept["w0"], half, len(request["steps"]))
     form = StateForm(keys, frozenset(negated), counts, own_count)
@@ -128,7 +128,8 @@ def find_state(start: Start, request: Request, declared: Mapping[str, str]) -> S
     rest = request | {"parameters": midway, "state": states, "steps": request["steps"][half:]}
     if _resumes(start, form, rest, end):
         return StateAccess(form, True, remark)
-    return StateAccess(form, False, "its steps depend on more than its moments and a step count")
+    remark = "Its state is not set, since its steps depend on more than moments and a count."
+    return StateAccess(form, False, remark)
 
 
 def _kept(run: StatefulRun) -> Kept:

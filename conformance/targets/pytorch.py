@@ -30,8 +30,8 @@ def to_numpy(tensor: Any) -> Array:
 
 def assign(holder: dict[str, Any], key: str, value: Any) -> None:
     """Fill a tensor that is there, since a compiled or captured step holds on to it."""
-    if torch.is_tensor(old := holder.get(key)):
-        old.fill_(value)
+    if torch.is_tensor(holder.get(key)):
+        holder[key].fill_(value)
     else:
         holder[key] = value
 
@@ -76,7 +76,7 @@ class TorchRun(StatefulRun):
         """The dicts in which a parameter's state may be, by the prefix of their keys."""
         parameter = self.parameters[path]
         groups = self.optimizer.param_groups
-        group = next((g for g in groups if id(parameter) in map(id, g["params"])), {})
+        group: Any = next((g for g in groups if id(parameter) in map(id, g["params"])), {})
         own = self.optimizer.state.get(parameter, {})
         return {"": own, "group.": group, "optimizer.": vars(self.optimizer)}
 

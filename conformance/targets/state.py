@@ -91,6 +91,6 @@ class StateForm:
             if (key := self.moments.get(name, name)) in kept:
                 found = self._signed(name, run.as_array(kept[key]))
                 fields[name] = found.reshape(moment.shape) if found.size == moment.size else found
-        if self.own_count in kept:
+        if self.own_count in kept and not run.request["settings"]["shared_step"]:
             fields["step"] = run.as_array(kept[self.own_count]).reshape(())
         return fields

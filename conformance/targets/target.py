@@ -105,6 +105,10 @@ class Target:
             "*" in features and feature not in LATER_SETTINGS | LATER_FEATURES
         )
 
+    def remarks(self, subject: str) -> list[str]:
+        """Sentences for the report on how this subject was checked."""
+        return []
+
     def require_device(self, device: str | None) -> None:
         """Raise if a device was asked for and the target runs on another."""
         if device and device != self.device.split()[0] and (device, self.device) != ("gpu", "cuda"):

@@ -51,7 +51,7 @@ class Wrapper(Target):
     """
 
     FEATURES: ClassVar[set[str]] = set()
-    reads_names = ("arguments", "moments")
+    reads_names: Collection[str] = ("arguments", "moments")
 
     def __init__(
         self,
@@ -72,8 +72,7 @@ class Wrapper(Target):
         self.declarations = declarations or {}
         self.without = {rule_named(rule).__name__: set(f) for rule, f in (without or {}).items()}
         self.other_subjects: dict[str, set[str]] = {}
-        self._found_under: object = None
-        self._found: dict[str, Findings] = {}
+        self._found: dict[str, tuple[object, Findings]] = {}
         self.require_device(device)
 
     def start(self, request: Request, keywords: Keywords) -> StatefulRun:
@@ -86,33 +85,28 @@ class Wrapper(Target):
 
     @property
     def supports(self) -> Mapping[str, frozenset[str]]:  # type: ignore[override]
-        """Worked out when first asked for, and again after the declarations have changed."""
-        found = {rule: findings.features for rule, findings in self.findings.items()}
+        """It follows from the findings, so `without` and `other_subjects` are what changes it."""
+        found = {rule: self.findings(rule).features for rule in self.classes}
         return MappingProxyType(found | {k: frozenset(v) for k, v in self.other_subjects.items()})
 
-    @property
-    def notes(self) -> list[str]:
-        """For each rule whose state is not checked as usual, the reason."""
-        notes = []
-        for rule, findings in self.findings.items():
-            access = findings.state
-            done = "set and read" if access.settable else "read but not set"
-            if access.remark:
-                done = done if access.form else "neither set nor read"
-                notes.append(f"The state of {rule} is {done}: {access.remark}.")
-        return notes
+    def declares(self, subject: str, feature: str) -> bool:
+        if subject in self.classes:
+            return feature in self.findings(subject).features
+        return feature in self.other_subjects.get(subject, ())
 
-    @property
-    def findings(self) -> dict[str, Findings]:
-        """By rule."""
-        conditions = ([*map(self.declaration, self.classes)], self.own_defaults, self.device)
-        if conditions != self._found_under:
-            self._found = {rule: self._examine(rule) for rule in self.classes}
-            self._found_under = conditions
-        return self._found
+    def remarks(self, subject: str) -> list[str]:
+        access = self.findings(subject).state if subject in self.classes else StateAccess()
+        return [access.remark] if access.remark else []
+
+    def findings(self, rule: str) -> Findings:
+        """Worked out when first asked for, and again after the declaration has changed."""
+        conditions = (self.declaration(rule), self.own_defaults, self.device)
+        if rule not in self._found or self._found[rule][0] != conditions:
+            self._found[rule] = conditions, self._examine(rule)
+        return self._found[rule][1]
 
     def run(self, request: Request) -> Reply:
-        findings = self.findings[request["rule"]]
+        findings = self.findings(request["rule"])
         form = findings.state.form
         with self.context(request):
             run = self.start(request, self._keywords(findings.arguments))

@@ -28,7 +28,9 @@ def test_textbook_functions_pass_with_their_state_set_and_read():
     (target,) = open_targets(textbook.__file__)
     cases = [c for c in runner.select() if not c.is_large or c.id.startswith("lion/hundreds")]
     results = [r for r in runner.check(target, cases) if r.status != "unsupported"]
-    assert {r.status for r in results} == {"passed"} and not target.notes
+    assert {r.status for r in results} == {"passed"} and not any(
+        map(target.remarks, target.supports)
+    )
     assert len({r.case.subject for r in results}) == 5
     needed = {need for r in results for need in r.case.needs}
     assert needed >= {"set-state", "groups", "maximize", "empty-tensor", "residual", "Sphere"}
@@ -157,12 +159,12 @@ class Forgetful(mlx.optimizers.Lion):
 
 @pytest.mark.parametrize(
     ("make", "note"),
-    [(Scaled, "neither set nor read: its steps are the rule's"), (Forgetful, "read but not set")],
+    [(Scaled, "holds the moment in another form"), (Forgetful, "state is not set")],
 )
 def test_state_of_another_form_is_no_alarm_and_is_mentioned(make, note):
     target = MLXTarget(make, "mlx")
     assert statuses(target, "lion/trajectory", "lion/step-2") == ["passed", "unsupported"]
-    assert note in target.notes[0]
+    assert note in target.remarks("Lion")[0]
 
 
 @pytest.mark.parametrize(

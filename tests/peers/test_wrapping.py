@@ -53,7 +53,7 @@ def test_a_corrected_moment_under_the_usual_name_is_no_alarm():
     target = TorchTarget(textbook_adam("state", corrects_in_place=True))
     found = verdicts(target, "adam/*")
     assert "failed" not in found.values() and found["adam/trajectory"] == "passed"
-    assert "'exp_avg' holds the moment in another form" in target.notes[0]
+    assert "'exp_avg' holds the moment in another form" in target.remarks("Adam")[0]
 
 
 def test_open_constructors_lose_nothing():
