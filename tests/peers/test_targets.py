@@ -23,7 +23,7 @@ CAUSES = {
         "*rmsprop/negative-variance",
     ],
     "optax": [*EVERYONE, "*adafactor/float64"],
-    "keras": EVERYONE,
+    "keras": [*EVERYONE, "*rmsprop/negative-variance"],
     "mlx.optimizers": [*EVERYONE, "*muon/convolution", "*muon/ranks", "*muon/rough*"],
     "geoopt": [
         "*riemannian-sgd/*",
