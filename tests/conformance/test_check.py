@@ -75,7 +75,7 @@ def test_a_failure_shows_where_by_how_much_and_why(capsys):
         (["--dtype", "float64", "-k", "lion"], "Nothing was checked"),
         (["--target", "refopt", "--device", "gpu"], "runs on cpu, not on gpu"),
         (["--target", "trch"], "Did you mean torch"),
-        (["--target", "json:dumps"], "is no Target"),
+        (["--target", "json:JSONDecoder"], "is no Target"),
         (["--target", "nowhere:x"], "cannot load"),
         (["--like", "kears"], "Did you mean keras"),
         (["--exec", "no-such-program"], "no handshake"),
