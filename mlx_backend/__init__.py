@@ -18,6 +18,7 @@ from mlx_backend.kernels.self_check import KernelWarning
 from mlx_backend.manifolds import (
     SPD,
     Euclidean,
+    Grassmann,
     LearnedCurvature,
     Lorentz,
     Manifold,
@@ -56,6 +57,7 @@ __all__ = [
     "AdamW",
     "Adamax",
     "Euclidean",
+    "Grassmann",
     "Group",
     "KernelWarning",
     "LearnedCurvature",

@@ -7,6 +7,7 @@ from refopt.groups import Group, not_a_matrix
 from refopt.manifolds import (
     SPD,
     Euclidean,
+    Grassmann,
     LearnedCurvature,
     Lorentz,
     Manifold,
@@ -55,6 +56,7 @@ __all__ = [
     "Checkpoint",
     "Clipping",
     "Euclidean",
+    "Grassmann",
     "Group",
     "LearnedCurvature",
     "Lion",

@@ -17,6 +17,7 @@ MANIFOLDS = [
     (refopt.Lorentz(k=1.5), (3, 5)),
     (refopt.Stiefel(), (2, 5, 3)),
     (refopt.SPD(), (2, 3, 3)),
+    (refopt.Grassmann(), (2, 5, 3)),
 ]
 
 

@@ -5,7 +5,9 @@ import numpy as np
 from conformance.protocol.case import Case
 from conformance.suite.manifolds import map_case, map_cases
 from conformance.suite.mistakes import mistakes_in
+from conformance.suite.recipes import generator
 from refopt import SPD
+from refopt.arrays import Array
 from refopt.manifolds import spd
 
 MISTAKES = [
@@ -21,22 +23,40 @@ MISTAKES = [
             " / 2",
             " * 0",
         ),
+        (
+            "spd-step-not-shortened",
+            "A step longer than 1,000 is taken in full.",
+            "np.maximum(frobenius(_whiten(x, u)), self.LONGEST_STEP)",
+            "self.LONGEST_STEP",
+        ),
+        (
+            "spd-absolute-floor",
+            "A step keeps eigenvalues above a fixed number, which overwrites a small matrix.",
+            "return self._bounded(",
+            "return SPD(min_eigenvalue=1e-6)._bounded(",
+        ),
+        (
+            "spd-condition-of-raw-matrix",
+            "A step limits the condition number of X and not that of its correlation matrix, which overwrites coordinates in small units.",
+            "return self._bounded(",
+            "return SPD(max_condition=1e5)._bounded(",
+        ),
     ),
     *mistakes_in(
         SPD.transport,
         ("spd-no-transport", "Transport leaves the vector as it is.", "e @ v @ e.mT", "v"),
     ),
     *mistakes_in(
-        SPD.project,
+        SPD._bounded,
         (
             "spd-unbounded",
             "Eigenvalues have no floor.",
-            "np.maximum(values, np.maximum(floor, self.min_eigenvalue))",
-            "values",
+            "np.maximum(bounded, floor)",
+            "bounded",
         ),
     ),
     *mistakes_in(
-        spd._whiten,
+        spd._inverse_factor,
         (
             "spd-whitened-by-inverse",
             "Whitening uses X⁻¹ where it needs X^(−1/2).",
@@ -55,7 +75,19 @@ MAPS = {
 
 
 def cases() -> list[Case]:
+    x, y = SPD().random((2, 2, 3, 3), generator("spd"))
+    u, sizes = SPD().log(x, y), np.array([1e-20, 1e20])[:, None, None]
+    units = np.outer([1e-6, 1, 1e6], [1e-6, 1, 1e6])
+
+    def case(name: str, catches: str, suffix: str, **chosen: Array) -> Case:
+        return map_case(SPD(), name, catches, suffix, needs=("any-scale",), **chosen)
+
     return [
         *map_cases(SPD(), MAPS),
+        case("retract", "spd-absolute-floor", "-any-scale", x=sizes * x, u=sizes * u),
+        case("retract", "spd-condition-of-raw-matrix", "-any-units", x=units * x, u=units * u),
+        case("retract", "spd-step-not-shortened", "-long-step", x=x, u=1e5 * y),
+        case("log", "spd-whitened-by-inverse", "-any-units", x=units * x, y=units * y),
+        case("distance", "spd-whitened-by-inverse", "-any-scale", x=sizes * x, y=y / sizes),
         map_case(SPD(max_condition=16), "project", "spd-unbounded", x=np.diag([1.0, -2.0, 0.0])),
     ]

@@ -49,6 +49,27 @@ MISTAKES = [
             "norm(x)",
             "np.linalg.norm(x)",
         ),
+        (
+            "sphere-norm-with-eps",
+            "The norm has a floor, so a tiny vector does not reach the sphere.",
+            "norm(x)",
+            "np.maximum(norm(x), 1e-12)",
+        ),
+        (
+            "sphere-zero-not-projected",
+            "A vector of zeros is divided by its norm.",
+            "np.arange(x.shape[-1]) == 0",
+            "x",
+        ),
+    ),
+    *mistakes_in(
+        Sphere.log,
+        (
+            "sphere-antipode-zero",
+            "log gives zero at the antipode, and not a tangent of length π.",
+            "self.project_tangent(x, axis)",
+            "0",
+        ),
     ),
 ]
 
@@ -63,8 +84,20 @@ MAPS = {
 
 
 def cases() -> list[Case]:
+    sizes, pole = np.array([[1e-30], [1e30]]), np.array([[0, -1.0, 0]])
+    scale, tie = ("any-scale",), ("tie-break",)
     return [
         *map_cases(Sphere(), MAPS),
+        map_case(
+            Sphere(),
+            "project",
+            "sphere-norm-with-eps",
+            "-any-scale",
+            needs=scale,
+            x=sizes * [3, -4],
+        ),
+        map_case(Sphere(), "project", "sphere-zero-not-projected", "-zero", needs=tie, x=0 * pole),
+        map_case(Sphere(), "log", "sphere-antipode-zero", "-antipode", needs=tie, x=pole, y=-pole),
         map_case(
             Sphere(),
             "distance",

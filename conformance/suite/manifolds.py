@@ -8,7 +8,7 @@ import refopt
 from conformance.protocol.case import Case
 from conformance.suite import battery
 from conformance.suite.recipes import Recipes, call, generator, manifold_needs, ordinary, slug
-from refopt import SPD, Lorentz, PoincareBall, Sphere, Stiefel
+from refopt import SPD, Grassmann, Lorentz, PoincareBall, Sphere, Stiefel
 from refopt.arrays import Shape
 
 MANIFOLDS: list[tuple[refopt.Manifold, Shape]] = [
@@ -17,6 +17,7 @@ MANIFOLDS: list[tuple[refopt.Manifold, Shape]] = [
     (Lorentz(), (3, 5)),
     (Stiefel(), (2, 5, 3)),
     (SPD(), (2, 3, 3)),
+    (Grassmann(), (2, 5, 3)),
 ]
 
 # With settings that are not the defaults: one point, and a batch of two axes.
@@ -26,6 +27,7 @@ CURVED: list[tuple[refopt.Manifold, list[Shape]]] = [
     (Lorentz(k=4), [(3,), (2, 2, 4)]),
     (Stiefel(), [(3, 3), (2, 2, 4, 2)]),
     (SPD(), [(2, 2), (2, 2, 3, 3)]),
+    (Grassmann(), [(3, 2), (2, 2, 2, 4)]),
 ]
 
 MIXED = refopt.Product(

@@ -2,6 +2,7 @@
 
 from mlx_backend.manifolds.counterparts import counterpart, spec_of
 from mlx_backend.manifolds.euclidean import Euclidean
+from mlx_backend.manifolds.grassmann import Grassmann
 from mlx_backend.manifolds.learned_curvature import LearnedCurvature
 from mlx_backend.manifolds.lorentz import Lorentz
 from mlx_backend.manifolds.manifold import Manifold
@@ -14,6 +15,7 @@ from mlx_backend.manifolds.stiefel import Stiefel
 __all__ = [
     "SPD",
     "Euclidean",
+    "Grassmann",
     "LearnedCurvature",
     "Lorentz",
     "Manifold",

@@ -1,4 +1,4 @@
-"""Matrix functions over the last two axes, for Stiefel and SPD."""
+"""Matrix functions over the last two axes, for the manifolds of matrices."""
 
 import mlx.core as mx
 import numpy as np
@@ -24,6 +24,16 @@ def frobenius(a: mx.array) -> mx.array:
     return root(total(mx.square(a), (-2, -1)))
 
 
+def largest(a: mx.array) -> mx.array:
+    """The largest magnitude in each matrix, without a gradient. Both axes are kept."""
+    return mx.abs(mx.stop_gradient(a)).max((-2, -1), keepdims=True)
+
+
+def is_finite(a: mx.array) -> mx.array:
+    """For each matrix, whether all its elements are finite. Both axes are kept."""
+    return mx.isfinite(mx.stop_gradient(a)).all((-2, -1), keepdims=True)
+
+
 def identity_like(a: mx.array) -> mx.array:
     """The identity with as many columns as A."""
     return mx.array(np.eye(a.shape[-1]), a.dtype)  # a constant; `mx.eye` is five kernels
@@ -43,14 +53,14 @@ def _leading_bits(a: mx.array) -> mx.array:
 
 
 def expm(a: mx.array) -> mx.array:
-    """exp(A), for norms up to about 250: a Taylor series of A / 2⁸, squared eight times.
+    """exp(A), for norms up to 500,000: a Taylor series of A / 2²⁰, squared 20 times.
 
     It squares exp − I, since the I would swallow most digits of the rest.
     """
-    small = a / 256
+    small = a * kernel_input(2.0**-20)
     rest = mx.zeros_like(a)
-    for order in range(10, 0, -1):
+    for order in range(8, 0, -1):
         rest = (small + product(small, rest)) * kernel_input(1 / order)
-    for _ in range(8):
+    for _ in range(20):
         rest = 2 * rest + product(rest, rest)
     return rest + identity_like(a)

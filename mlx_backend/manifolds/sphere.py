@@ -1,6 +1,7 @@
 """The unit sphere."""
 
 import mlx.core as mx
+import numpy as np
 
 import refopt
 from mlx_backend.manifolds.manifold import Manifold
@@ -13,7 +14,9 @@ class Sphere(Manifold):
     SPEC = refopt.Sphere
 
     def project(self, x: mx.array) -> mx.array:
-        return x / per_point(mx.sqrt(dot(x, x)))
+        top = mx.abs(mx.stop_gradient(x)).max(-1, keepdims=True)
+        first_axis = mx.array(np.eye(1, x.shape[-1])[0], x.dtype)
+        return _normalized(mx.where(top == 0, first_axis, x / mx.where(top == 0, 1, top)))
 
     def project_tangent(self, x: mx.array, u: mx.array) -> mx.array:
         return u - dot(x, u) * x
@@ -32,7 +35,13 @@ class Sphere(Manifold):
         return x * mx.cos(angle) + u * ratio(mx.sin(angle), angle, 1)
 
     def log(self, x: mx.array, y: mx.array) -> mx.array:
-        u = self.project_tangent(x, y - x)
+        self.spec.check_has_tangents(x.shape)
+        is_far = dot(x, y) < 0
+        u = self.project_tangent(x, self.project_tangent(x, mx.where(is_far, y + x, y - x)))
+        smallest = mx.argmin(mx.abs(mx.stop_gradient(x)), axis=-1, keepdims=True)
+        axis = (mx.arange(x.shape[-1]) == smallest).astype(u.dtype)
+        is_antipode = is_far & (norm(u) < 4 * mx.finfo(u.dtype).eps)
+        u = mx.where(is_antipode, self.project_tangent(x, axis), u)
         return u * ratio(self.distance(x, y)[..., None], norm(u), 1)
 
     def distance(self, x: mx.array, y: mx.array) -> mx.array:
@@ -40,3 +49,11 @@ class Sphere(Manifold):
 
     def contains(self, x: mx.array) -> mx.array:
         return mx.abs(norm(x) - 1).squeeze(-1) <= self.spec.SLACK
+
+    def stabilize(self, x: mx.array, v: mx.array) -> tuple[mx.array, mx.array]:
+        x = _normalized(x)  # a point that has only drifted needs none of `project`'s care
+        return x, self.project_tangent(x, v)
+
+
+def _normalized(x: mx.array) -> mx.array:
+    return x / per_point(mx.sqrt(dot(x, x)))

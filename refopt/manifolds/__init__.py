@@ -1,6 +1,7 @@
 """One file per manifold."""
 
 from refopt.manifolds.euclidean import Euclidean
+from refopt.manifolds.grassmann import Grassmann
 from refopt.manifolds.lorentz import Lorentz
 from refopt.manifolds.manifold import Manifold
 from refopt.manifolds.poincare_ball import PoincareBall
@@ -13,6 +14,7 @@ from refopt.manifolds.stiefel import Stiefel
 __all__ = [
     "SPD",
     "Euclidean",
+    "Grassmann",
     "LearnedCurvature",
     "Lorentz",
     "Manifold",

@@ -4,20 +4,23 @@ Edelman, Arias and Smith (1998), "The Geometry of Algorithms with Orthogonality 
 """
 
 from dataclasses import dataclass
-from typing import Annotated, ClassVar, Literal
+from typing import ClassVar, Literal
 
 import numpy as np
 
-from refopt.arrays import Array, Shape
+from refopt.arrays import Array
 from refopt.configuration import Dialects
+from refopt.manifolds.frames import MaxStep, also_wide, is_frame, nearest_frame, shortened
 from refopt.manifolds.manifold import Manifold
-from refopt.manifolds.matrices import expm, frobenius, sym
-from refopt.validation import Range
+from refopt.manifolds.matrices import expm, frobenius, is_finite, svd, sym
+from refopt.manifolds.stiefel_paths import LARGEST_MISS, first_velocity, refuse_unjoined
 
 
 @dataclass(frozen=True)
 class Stiefel(Manifold):
-    """n × p matrices with XᵀX = I over the last two axes, n ≥ p. Transport is projection.
+    """n × p matrices with XᵀX = I over the last two axes. Transport is projection.
+
+    A wide matrix has orthonormal rows, and every map treats it as its transpose.
 
     Args:
         retraction: "polar" goes to the nearest point to X + U, and a GPU can find that with
@@ -31,45 +34,52 @@ class Stiefel(Manifold):
     """
 
     retraction: Literal["polar", "qr"] = "polar"
-    max_step: Annotated[float, Range(0, 101, open=True)] = 10.0
+    max_step: MaxStep = 10.0
 
     POINT_AXES = 2
 
+    @also_wide
     def project(self, x: Array) -> Array:
-        """The polar factor: X with all its singular values set to 1."""
-        left, _, right = np.linalg.svd(x, full_matrices=False)
-        return left @ right
+        """The polar factor: X with all its singular values set to 1, those that are 0 too."""
+        return nearest_frame(x)
 
+    @also_wide
     def project_tangent(self, x: Array, u: Array) -> Array:
         """U − X sym(XᵀU)"""
         return u - x @ sym(x.mT @ u)
 
+    @also_wide
     def retract(self, x: Array, u: Array) -> Array:
         """The polar factor of X + U, or its Q factor with a positive diagonal in R."""
         if self.retraction == "polar":
-            return self.project(x + u * (self.max_step / np.maximum(frobenius(u), self.max_step)))
+            return self.project(x + shortened(u, self.max_step))
         q, r = np.linalg.qr(x + u)
         return q * np.where(np.diagonal(r, axis1=-2, axis2=-1) < 0, -1, 1)[..., None, :]
 
+    @also_wide
     def exp(self, x: Array, u: Array) -> Array:
-        """[X U] · expm([[A, −UᵀU], [I, A]])[:, :p] · expm(−A), with A = XᵀU"""
-        x, u = np.broadcast_arrays(x, u, subok=True)
-        a, p = x.mT @ u, x.shape[-1]
-        upper = np.concatenate([a, -u.mT @ u], axis=-1)
-        lower = np.concatenate([np.eye(p) + 0 * a, a], axis=-1)
-        flow = expm(np.concatenate([upper, lower], axis=-2))[..., :p]
-        return np.concatenate([x, u], axis=-1) @ flow @ expm(-a)
+        """expm(UXᵀ − XUᵀ) · X · expm(−XᵀU)
 
-    def log(self, x: Array, y: Array) -> Array:
-        """There is no closed form: aim, see by how much `exp` misses, and correct.
-
-        This finds points up to a distance of about 1. Where it does not, the result is NaN.
+        The first factor turns only the span of X and U, so it is computed in a basis of that.
         """
-        u = self.project_tangent(x, y - x)
-        for _ in range(40):
-            miss = y - self.exp(x, u)
-            u = u + self.project_tangent(x, miss)
-        return np.where(frobenius(miss) <= self.SLACK, u, np.nan)
+        x, u = np.broadcast_arrays(x, u, subok=True)
+        basis, _, _ = svd(np.concatenate([x, u / np.maximum(frobenius(u), 1)], axis=-1))
+        x, u = basis.mT @ x, basis.mT @ u
+        return basis @ expm(u @ x.mT - x @ u.mT) @ x @ expm(-x.mT @ u)
+
+    @also_wide
+    def log(self, x: Array, y: Array) -> Array:
+        """There is no closed form, so `stiefel_paths` searches for the geodesic.
+
+        Raises:
+            ValueError: None was found. Square matrices are joined by one only if their
+                determinants have the same sign.
+        """
+        x, y = np.broadcast_arrays(x, y, subok=True)
+        u = first_velocity(x, y, self.project_tangent)
+        arrives = np.all(np.abs(self.exp(x, u) - y) <= LARGEST_MISS, axis=(-2, -1), keepdims=True)
+        refuse_unjoined(np.count_nonzero(is_finite(x + y) & ~arrives), x.shape[-2] == x.shape[-1])
+        return u
 
     def distance(self, x: Array, y: Array) -> Array:
         """The norm of `log`."""
@@ -77,13 +87,7 @@ class Stiefel(Manifold):
 
     def contains(self, x: Array) -> Array:
         """XᵀX = I"""
-        return np.all(np.abs(x.mT @ x - np.eye(x.shape[-1])) <= self.SLACK, axis=(-2, -1))
-
-    def check_shape(self, shape: Shape) -> None:
-        """There can be no more orthonormal columns than rows."""
-        super().check_shape(shape)
-        if shape[-2] < shape[-1]:
-            raise ValueError(f"Stiefel needs at least as many rows as columns, got shape {shape}")
+        return is_frame(x, self.SLACK)
 
     DIALECTS: ClassVar[Dialects] = {
         "geoopt": {"retraction": "qr"},

@@ -13,7 +13,7 @@ from tests.mlx_backend.helpers import module, on, packed, stepper
 from tests.support import MANIFOLDS, RIEMANNIAN
 
 
-@pytest.mark.parametrize(("spec", "shape"), MANIFOLDS[:4], ids=str)
+@pytest.mark.parametrize(("spec", "shape"), MANIFOLDS, ids=str)
 @pytest.mark.parametrize("at_origin", [False, True])
 def test_gradients_are_right_and_finite_where_points_coincide(spec, shape, at_origin):
     manifold, rng = counterpart(spec), np.random.default_rng(0)

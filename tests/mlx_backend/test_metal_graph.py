@@ -12,7 +12,7 @@ from tests.mlx_backend.helpers import packed
 from tests.support import ELEMENTWISE, EUCLIDEAN, RIEMANNIAN, settings_for
 
 CPU_ONLY = {"QRF", "SVD", "Inverse", "Cholesky", "LUF", "Eig", "Eigh"}
-CURVED = [optim.Sphere(), optim.PoincareBall(), optim.Lorentz(), optim.Stiefel()]
+CURVED = [optim.Sphere(), optim.PoincareBall(), optim.Lorentz(), optim.Stiefel(), optim.Grassmann()]
 
 
 def lacking_on_metal(function, *arrays):

@@ -20,6 +20,8 @@ from conformance.targets.geoopt import MAPS, their_manifold
 from refopt.rule import rules
 from tests.support import EUCLIDEAN, MANIFOLDS
 
+IN_GEOOPT = [pair for pair in MANIFOLDS if not isinstance(pair[0], refopt.Grassmann)]
+
 RATES, SMALL = st.floats(0.5, 0.999), st.floats(1e-8, 1e-2)
 DECAY = st.just(0.0) | st.floats(0.01, 0.5)
 ADAM = {
@@ -74,7 +76,7 @@ def test_torch_to_1e_10(rule, data):
 
 @pytest.mark.parametrize(
     ("manifold", "shape"),
-    [*(m for m in MANIFOLDS if not isinstance(m[0], refopt.Lorentz)), (refopt.Euclidean(), (3, 2))],
+    [*(m for m in IN_GEOOPT if not isinstance(m[0], refopt.Lorentz)), (refopt.Euclidean(), (3, 2))],
     ids=str,
 )
 @given(data=st.data())
@@ -92,7 +94,7 @@ def test_geoopt_to_1e_10_on_long_lorentz_steps(amsgrad):
     assert_agrees("geoopt", recipes.on(refopt.Lorentz(k=1.5), (3, 5)), "long", 0.1)
 
 
-@pytest.mark.parametrize(("manifold", "shape"), MANIFOLDS, ids=str)
+@pytest.mark.parametrize(("manifold", "shape"), IN_GEOOPT, ids=str)
 def test_every_map_beside_geoopt(manifold, shape):
     manifold, rng = manifold.in_dialect("geoopt"), np.random.default_rng(0)
     theirs, x, g = (

@@ -11,6 +11,9 @@ ALL = [
     (refopt.Euclidean(), (4,)),
     (refopt.Stiefel(), (3, 3)),
     (refopt.Stiefel("qr"), (5, 2)),
+    (refopt.Stiefel(), (2, 2, 5)),
+    (refopt.Stiefel("qr"), (2, 5)),
+    (refopt.Grassmann(), (2, 5)),
 ]
 pytestmark = pytest.mark.parametrize(("manifold", "shape"), ALL, ids=str)
 seeds = given(seed=st.integers(0, 10**6))
@@ -38,7 +41,7 @@ def test_transport_is_tangent_and_lengthens_nothing(manifold, shape, seed):
     y = manifold.retract(x, u)
     w = manifold.transport(x, y, v)
     np.testing.assert_allclose(manifold.project_tangent(y, w), w, atol=1e-11)
-    if isinstance(manifold, refopt.Sphere | refopt.Stiefel):
+    if isinstance(manifold, refopt.Sphere | refopt.Stiefel | refopt.Grassmann):
         assert np.all(manifold.inner(y, w, w) <= 0.25)
     else:
         np.testing.assert_allclose(manifold.inner(y, w, w), 0.25)
