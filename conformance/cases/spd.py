@@ -1,5 +1,7 @@
 """Cases and mistakes for the maps of positive definite matrices."""
 
+from typing import Any
+
 import numpy as np
 
 from conformance.protocol.case import Case
@@ -7,7 +9,6 @@ from conformance.suite.manifolds import map_case, map_cases
 from conformance.suite.mistakes import mistakes_in
 from conformance.suite.recipes import generator
 from refopt import SPD
-from refopt.arrays import Array
 from refopt.manifolds import spd
 
 MISTAKES = [
@@ -79,7 +80,7 @@ def cases() -> list[Case]:
     u, sizes = SPD().log(x, y), np.array([1e-20, 1e20])[:, None, None]
     units = np.outer([1e-6, 1, 1e6], [1e-6, 1, 1e6])
 
-    def case(name: str, catches: str, suffix: str, **chosen: Array) -> Case:
+    def case(name: str, catches: str, suffix: str, **chosen: Any) -> Case:
         return map_case(SPD(), name, catches, suffix, needs=("any-scale",), **chosen)
 
     return [

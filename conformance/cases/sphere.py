@@ -52,8 +52,8 @@ MISTAKES = [
         (
             "sphere-norm-with-eps",
             "The norm has a floor, so a tiny vector does not reach the sphere.",
-            "norm(x)",
-            "np.maximum(norm(x), 1e-12)",
+            "x / norm(x)",
+            "x / norm(x) * np.minimum(top / 1e-12, 1)",
         ),
         (
             "sphere-zero-not-projected",

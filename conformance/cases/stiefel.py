@@ -1,5 +1,7 @@
 """Cases and mistakes for the maps of the Stiefel manifold."""
 
+from typing import Any
+
 import numpy as np
 
 from conformance.protocol.case import Case
@@ -7,7 +9,6 @@ from conformance.suite.manifolds import map_case, map_cases
 from conformance.suite.mistakes import mistakes_in
 from conformance.suite.recipes import generator, ordinary
 from refopt import Stiefel
-from refopt.arrays import Array
 
 MISTAKES = [
     *mistakes_in(
@@ -116,7 +117,7 @@ def cases() -> list[Case]:
     g = ordinary(rng, x.shape)
     u, sizes = Stiefel().project_tangent(x, g), np.array([1e-30, 1e30])[:, None, None]
 
-    def case(name: str, catches: str, suffix: str, need: str, **chosen: Array) -> Case:
+    def case(name: str, catches: str, suffix: str, need: str, **chosen: Any) -> Case:
         return map_case(Stiefel(), name, catches, suffix, needs=(need,), **chosen)
 
     return [

@@ -11,6 +11,7 @@ from refopt.rule import rule_named
 # Settings that are younger than protocol 1. An adapter need not know them, so it is sent one only
 # in a case that changes it, and such a case only if it declares the setting by name.
 LATER_SETTINGS = frozenset({"ns_coefficients", "plain_decay"})
+# The same goes for these features of manifolds.
 LATER_SETTINGS |= {"Grassmann", "wide", "any-scale", "far-pairs", "tie-break"}
 
 

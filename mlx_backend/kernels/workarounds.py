@@ -33,6 +33,11 @@ def unmerged_zero() -> mx.array:
     return mx.array([0.0]).reshape(())
 
 
+def minus_product(c: mx.array, a: mx.array, b: mx.array) -> mx.array:
+    """C − AB as one operation. In forward mode, `mx.addmm` ignores its `alpha`."""
+    return mx.addmm(c, a, -b)
+
+
 def slices(a: mx.array, count: int, axis: int) -> list[mx.array]:
     """About equal parts. `mx.split` is fewer nodes, but `mx.compile` crashes on two equal ones."""
     before, length = (slice(None),) * (axis % a.ndim), a.shape[axis]

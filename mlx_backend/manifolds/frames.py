@@ -6,7 +6,7 @@ import mlx.core as mx
 import numpy as np
 
 from mlx_backend.kernels.sums import column_products
-from mlx_backend.kernels.workarounds import kernel_input
+from mlx_backend.kernels.workarounds import kernel_input, minus_product
 from mlx_backend.manifolds.matrices import (
     expm,
     frobenius,
@@ -37,7 +37,7 @@ def nearest_frame(a: mx.array) -> mx.array:
 
     A singular value below about 1e-6 of the Frobenius norm counts as zero.
     """
-    identity = np.eye(*a.shape[-2:])
+    identity = np.eye(a.shape[-2], a.shape[-1])
     known = _unit_singular_values(mx.where(largest(a) == 0, mx.array(identity, a.dtype), a))
     for _ in range(6):
         # σ ← σ³ (5 − 3σ²) / 2 takes back to 0 what rounding alone has raised, and leaves 1 at 1.
@@ -88,7 +88,7 @@ def polished(x: mx.array) -> mx.array:
     """One classic Newton–Schulz step, which squares the distance from the nearest frame."""
     if x.shape[-2] < x.shape[-1]:
         return transposed(polished(transposed(x)))
-    return mx.addmm(x, x, _excess(x), alpha=-0.5)
+    return minus_product(x, x, _excess(x) / 2)
 
 
 def is_frame(x: mx.array, slack: float) -> mx.array:

@@ -4,7 +4,7 @@ import mlx.core as mx
 
 import refopt
 from mlx_backend.kernels.sums import column_products
-from mlx_backend.kernels.workarounds import kernel_input
+from mlx_backend.kernels.workarounds import kernel_input, minus_product
 from mlx_backend.manifolds import frames
 from mlx_backend.manifolds.manifold import Manifold
 from mlx_backend.manifolds.matrices import frobenius, identity_like, product, sym
@@ -22,7 +22,7 @@ class Grassmann(Manifold):
 
     @also_wide
     def project_tangent(self, x: mx.array, u: mx.array) -> mx.array:
-        return mx.addmm(u, x, column_products(x, u), alpha=-1)
+        return minus_product(u, x, column_products(x, u))
 
     @also_wide
     def retract(self, x: mx.array, u: mx.array) -> mx.array:

@@ -9,6 +9,7 @@ anew. MLX cannot differentiate that, so a second derivative raises, as forward m
 
 import functools
 from collections.abc import Callable
+from typing import cast
 
 import mlx.core as mx
 
@@ -91,7 +92,7 @@ def clipped(function: Function, a: mx.array) -> mx.array:
         turned = mx.where(identity_like(a) == 1, diagonal, slopes * turned)
         return sym(chain(vectors, turned, transposed(vectors)))
 
-    return mapped(a)
+    return cast(mx.array, mapped(a))
 
 
 def _on_eigenvalues(function: Function, slope: Slope, a: mx.array) -> mx.array:
@@ -106,7 +107,7 @@ def _on_eigenvalues(function: Function, slope: Slope, a: mx.array) -> mx.array:
         turned = chain(transposed(vectors), sym(cotangent), vectors)
         return sym(chain(vectors, slope(values, transposed(values)) * turned, transposed(vectors)))
 
-    return mapped(a)
+    return cast(mx.array, mapped(a))
 
 
 def _on_singular_values(function: Function, slope: Slope, b: mx.array) -> mx.array:
@@ -123,7 +124,7 @@ def _on_singular_values(function: Function, slope: Slope, b: mx.array) -> mx.arr
         turned, others = chain(transposed(left), sym(cotangent), left), transposed(values)
         return chain(left, slope(values, others) * (2 * values / (values + others)) * turned, right)
 
-    return mapped(b)
+    return cast(mx.array, mapped(b))
 
 
 def _eigh(a: mx.array) -> tuple[mx.array, mx.array]:

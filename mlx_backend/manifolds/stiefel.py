@@ -6,7 +6,7 @@ import mlx.core as mx
 
 import refopt
 from mlx_backend.kernels.sums import column_products
-from mlx_backend.kernels.workarounds import try_eval, unmerged_zero
+from mlx_backend.kernels.workarounds import minus_product, try_eval, unmerged_zero
 from mlx_backend.manifolds import frames
 from mlx_backend.manifolds.manifold import Manifold
 from mlx_backend.manifolds.matrices import frobenius, is_finite, largest, sym, transposed
@@ -29,7 +29,7 @@ class Stiefel(Manifold):
 
     @also_wide
     def project_tangent(self, x: mx.array, u: mx.array) -> mx.array:
-        return mx.addmm(u, x, sym(column_products(x, u)), alpha=-1)
+        return minus_product(u, x, sym(column_products(x, u)))
 
     @also_wide
     def retract(self, x: mx.array, u: mx.array) -> mx.array:

@@ -19,8 +19,10 @@ def also_wide(method: Map) -> Map:
 
     @functools.wraps(method)
     def either(manifold: Any, *arrays: Any, **named: Any) -> Any:
-        rows, columns = (*arrays, *named.values())[0].shape[-2:]
-        if rows >= columns:
+        shape = (*arrays, *named.values())[0].shape
+        if len(shape) < 2:
+            raise ValueError(f"{type(manifold).__name__} needs matrices, got shape {shape}")
+        if shape[-2] >= shape[-1]:
             return method(manifold, *arrays, **named)
         turned = {name: a.swapaxes(-1, -2) for name, a in named.items()}
         return method(manifold, *(a.swapaxes(-1, -2) for a in arrays), **turned).swapaxes(-1, -2)
@@ -46,7 +48,7 @@ def nearest_frame(a: Array) -> Array:
     present = values > 1e-14 * values[..., :1]
     if present.all():
         return left @ right
-    known = np.where(present, left, 0) @ right
+    known = left * present @ right
     spare = identity + tie_breaker(a.shape)
     spare = spare - known @ (known.mT @ spare)
     left, _, right = svd(known + spare - spare @ (known.mT @ known))

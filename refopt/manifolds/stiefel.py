@@ -78,7 +78,7 @@ class Stiefel(Manifold):
         x, y = np.broadcast_arrays(x, y, subok=True)
         u = first_velocity(x, y, self.project_tangent)
         arrives = np.all(np.abs(self.exp(x, u) - y) <= LARGEST_MISS, axis=(-2, -1), keepdims=True)
-        refuse_unjoined(np.count_nonzero(is_finite(x + y) & ~arrives), x.shape[-2] == x.shape[-1])
+        refuse_unjoined(int(np.sum(is_finite(x + y) & ~arrives)), x.shape[-2] == x.shape[-1])
         return u
 
     def distance(self, x: Array, y: Array) -> Array:

@@ -9,15 +9,15 @@ from collections.abc import Callable
 
 import numpy as np
 
-from refopt.arrays import Array
+from refopt.arrays import Array, ratio
 from refopt.manifolds.chebyshev import weights
 from refopt.manifolds.frames import nearest_frame, tie_breaker
 from refopt.manifolds.matrices import frobenius
 
 MOST_PULLS = 200
 LONGEST_PULL = 0.5
-MOMENTUM = 0.8
-# Once no element is pulled further than this, every as many pulls again gain five more digits.
+MOST_MOMENTUM = 0.95
+# Once no element is pulled further than this, the pulls so far tell how many more are needed.
 NEARLY_TIGHT = 1e-5
 # How far the first path is pushed sideways, so that it cannot balance between two shorter ones.
 NUDGE = 1e-3
@@ -31,17 +31,19 @@ def first_velocity(x: Array, y: Array, tangent: Callable[[Array, Array], Array])
     t = times.reshape(-1, *[1] * x.ndim)
     middle = nearest_frame(x + y + NUDGE * frobenius(y - x) * tangent(x, tie_breaker(x.shape)))
     path = nearest_frame(middle + np.abs(2 * t - 1) * (np.where(t < 0.5, x, y) - middle))
-    line, move, pulls, enough = x + t * (y - x), 0 * path, 0, MOST_PULLS
+    line, move, pull, pulls, enough = x + t * (y - x), 0 * path, 0 * path, 0, MOST_PULLS
     while pulls < enough:
         velocity = _over_time(derivative, path)
         load = path @ (velocity.mT @ velocity)
-        pull = tangent(path, line + _over_time(sag, load) - path)
-        agrees = np.sum(pull * move, axis=(0, -2, -1), keepdims=True) > 0
-        move = pull + np.where(agrees, MOMENTUM, 0) * tangent(path, move)
+        previous, pull = pull, tangent(path, line + _over_time(sag, load) - path)
+        # Momentum helps where the pull fades slowly (Fletcher and Reeves), until it overshoots.
+        fading = ratio(_dot(pull, pull), _dot(previous, previous), at_zero=0)
+        momentum = np.where(_dot(pull, move) > 0, np.minimum(fading, MOST_MOMENTUM), 0)
+        move = pull + momentum * tangent(path, move)
         move = move * LONGEST_PULL / np.maximum(np.max(frobenius(move), axis=0), LONGEST_PULL)
         path, pulls = nearest_frame(path + move), pulls + 1
         if not np.any(np.abs(pull) > NEARLY_TIGHT):
-            enough = min(enough, 3 * pulls)
+            enough = min(enough, 3 * pulls + 4)
     return tangent(x, y - x + _over_time(first_slope, load)[0])
 
 
@@ -53,6 +55,10 @@ def refuse_unjoined(count: int, is_square: bool) -> None:
             f"Stiefel found no geodesic for {count} pair(s) of points: "
             f"{cause if is_square else ''}both points must be on the manifold"
         )
+
+
+def _dot(a: Array, b: Array) -> Array:
+    return np.sum(a * b, axis=(0, -2, -1), keepdims=True)
 
 
 def _over_time(matrix: Array, path: Array) -> Array:

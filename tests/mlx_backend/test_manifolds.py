@@ -100,13 +100,16 @@ def coarse_products(request, monkeypatch):
     monkeypatch.setattr(mx, "addmm", lambda c, a, b, **k: addmm(c, coarse(a), coarse(b), **k))
 
 
-def test_stiefels_maps_are_right_even_with_coarse_products(coarse_products):
-    cases = runner.select(["stiefel/*"], "float32")
+def test_the_maps_of_frames_are_right_even_with_coarse_products(coarse_products):
+    cases = runner.select(["stiefel/*", "grassmann/*"], "float32")
     cases = [case for case in cases if case.request["function"] in EXACT_MAPS]
+    simulated, plain = (
+        {r.case.id: r.status for r in runner.check(open_targets("mlx_backend", device)[0], cases)}
+        for device in ("metal-simulator", "cpu")
+    )
+    assert simulated == dict.fromkeys(plain, "passed")
     # A CPU's graph does nothing about it, which shows that the products are coarse.
-    for device, status in (("metal-simulator", "passed"), ("cpu", "failed")):
-        results = runner.check(open_targets("mlx_backend", device)[0], cases)
-        assert [result.status for result in results] == [status] * 3
+    assert {plain[f"stiefel/{name}"] for name in ("project", "exp", "log")} == {"failed"}
 
 
 @pytest.mark.parametrize("rule", RIEMANNIAN)

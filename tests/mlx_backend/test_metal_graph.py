@@ -80,7 +80,14 @@ def test_twiddles_and_rotary():
     assert not lacking_on_metal(rope, mx.ones((2, 3, 4)), mx.array([1, 2]))
 
 
-def test_the_walk_finds_the_named_exceptions():
+def without_custom_gradient(function):
+    """MLX cannot export a graph that has one, and a step takes no gradients."""
+    function.vjp = lambda gradient: gradient
+    return function
+
+
+def test_the_walk_finds_the_named_exceptions(monkeypatch):
+    monkeypatch.setattr(mx, "custom_function", without_custom_gradient)
     assert lacking_in_step(optim.RiemannianSGD(manifold=optim.Stiefel("qr")), mx.eye(2)) == {"QRF"}
     assert lacking_in_step(optim.RiemannianSGD(manifold=optim.SPD()), mx.eye(2)) == {"Eigh"}
     with mx.stream(mx.cpu):

@@ -44,6 +44,15 @@ mx.eval(mx.compile(both)(mx.eye(2)))"""
     assert works(instead) and not works(twice)
 
 
+def test_forward_mode_ignores_the_alpha_of_addmm():
+    def slope(function):
+        one = mx.ones((1, 1))
+        return mx.jvp(lambda a: function(one, a, one), [one], [one])[1][0].item()
+
+    assert slope(lambda *arrays: mx.addmm(*arrays, alpha=-1)) == 1
+    assert slope(workarounds.minus_product) == -1
+
+
 def test_a_split_into_more_than_ten_is_a_node_for_each():
     a, lengths = mx.array([0.0] * 66), list(range(1, 12))
     assert len(nodes(*mx.split(a, [sum(lengths[:i]) for i in range(1, 11)]))) == 11
