@@ -141,7 +141,7 @@ class SPD(Manifold):
 
 def _resolution(x: mx.array) -> mx.array:
     """An eigenvalue below this share of the largest is lost in the rounding of X."""
-    return kernel_input(4 * mx.finfo(x.dtype).eps)
+    return kernel_input(2 * math.sqrt(x.shape[-1]) * mx.finfo(x.dtype).eps)
 
 
 def _whitened_log(at: Whitening, y: mx.array) -> mx.array:

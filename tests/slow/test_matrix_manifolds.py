@@ -128,3 +128,11 @@ def test_a_loss_that_flattens_a_point_for_ever_leaves_it_definite(rule, n):
 
     settings = {"momentum": 0.9} if rule == "RiemannianSGD" else {}
     assert SPD.contains(stepped(optim, rule, SPD, np.eye(n), gradient, 500, 0.5, **settings))
+
+
+@pytest.mark.parametrize("rule", RIEMANNIAN)
+def test_a_condition_beyond_float32_does_not_let_a_point_turn_indefinite(rule):
+    spec, rng = refopt.SPD(max_condition=1e12), np.random.default_rng(0)
+    start = np.stack([np.eye(32)] * 4)
+    end = stepped(optim, rule, spec, start, lambda x: rng.standard_normal(x.shape), 60, rate=10)
+    assert spec.contains(end).all()
