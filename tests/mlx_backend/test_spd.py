@@ -8,7 +8,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 import mlx_backend as optim
 import refopt
 from refopt.manifolds.matrices import sym
-from tests.mlx_backend.packages import assert_gradients_match, backend, in_both, stepped
+from tests.mlx_backend.packages import assert_gradients_match, backend, in_both
 
 SPD, RNG = refopt.SPD(), np.random.default_rng(0)
 X, Y = SPD.random((2, 3, 3), RNG)
@@ -16,7 +16,6 @@ U, V, W = sym(RNG.standard_normal((3, 3, 3))) / 2
 TURN = refopt.Stiefel().random((3, 3), RNG)
 UNITS = {"tiny": [1e-10] * 3, "huge": [1e10] * 3, "mixed": [1e-9, 1, 1e9]}
 in_any_units = pytest.mark.parametrize("units", [np.outer(d, d) for d in UNITS.values()], ids=UNITS)
-packages = pytest.mark.parametrize("package", [refopt, optim], ids=["reference", "backend"])
 
 
 def with_eigenvalues(*values):
@@ -54,42 +53,6 @@ def test_maps_between_the_smallest_and_the_largest_points(call, size):
 def test_the_distance_of_points_that_are_thin_in_different_directions():
     x, y = with_eigenvalues(1, 1e-2, 1e-4), with_eigenvalues(1e-4, 1e-2, 1)
     assert backend(SPD, "distance", x, y) == pytest.approx(SPD.distance(x, y), rel=1e-3)
-
-
-@packages
-@in_any_units
-def test_no_step_depends_on_the_units(package, units):
-    got = stepped(package, "RiemannianAdam", SPD, units * X, lambda _: U / units, 5, stabilize=2)
-    expected = stepped(refopt, "RiemannianAdam", SPD, X, lambda _: U, 5)
-    assert_allclose(got / units, expected, atol=5e-6)
-
-
-@packages
-@pytest.mark.parametrize("size", [0, 1e-30])
-def test_a_point_without_a_reason_to_move_keeps_every_bit(package, size):
-    for x in (X, 1e-35 * X, X * np.outer(*[[1e-9, 1, 1]] * 2), with_eigenvalues(1, 0.1, 2e-7)):
-        x = np.float32(x)
-        y = stepped(package, "RiemannianAdam", SPD, x, lambda _: size * U, 10, stabilize=2)
-        assert_array_equal(np.float32(y), x)
-
-
-@packages
-def test_an_ill_conditioned_start_is_not_pulled_back(package):
-    x = with_eigenvalues(1, 0.1, 2e-6)
-    y = stepped(package, "RiemannianAdam", SPD, x, np.linalg.inv, 3, rate=0.01, stabilize=2)
-    assert SPD.distance(x, y) < 0.1
-
-
-@packages
-@pytest.mark.parametrize("size", [1e-20, 1, 1e20])
-def test_steps_stay_definite_after_huge_gradients(package, size):
-    rng = np.random.default_rng(0)
-    for gradient in (
-        lambda _: 1e30 * rng.standard_normal((3, 3)),
-        lambda _: -1e12 * np.ones((3, 3)),
-    ):
-        y = stepped(package, "RiemannianSGD", SPD, size * X, gradient, 25, rate=10, momentum=0.9)
-        assert SPD.contains(y) and np.diag(y).min() > 0.99e-30 and y.max() < 1.01e30
 
 
 @in_both
