@@ -167,6 +167,9 @@ def cases() -> list[Case]:
             rate=1,
             manifold=refopt.Lorentz(max_radius=1.0),
         ),
+        r.on(refopt.SPD(), (2, 3, 3)).case(
+            "spd/weight-decay", "riemannian-decay-of-coordinates", steps=3, weight_decay=4
+        ),
         *(
             r.on(refopt.Lorentz(), (3, 5)).case(
                 f"lorentz/{name}",
@@ -183,7 +186,7 @@ def cases() -> list[Case]:
                 "riemannian-gradient-unbounded",
                 g=1e25 * ordinary(generator("huge"), shape),
                 steps=2,
-                needs=["bounds"],
+                needs=["huge-gradient"],
             )
             for manifold, shape in MANIFOLDS
         ),

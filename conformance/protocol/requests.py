@@ -12,7 +12,28 @@ from refopt.rule import rule_named
 # in a case that changes it, and such a case only if it declares the setting by name.
 LATER_SETTINGS = frozenset({"ns_coefficients", "plain_decay"})
 # The same goes for these features of manifolds.
-LATER_SETTINGS |= {"Grassmann", "wide", "any-scale", "far-pairs", "tie-break"}
+# Likewise for the manifolds, maps and kinds of input that have come since.
+LATER_FEATURES = frozenset(
+    [
+        "Grassmann",
+        "Product",
+        "LearnedCurvature",
+        "wide",
+        "any-scale",
+        "far-pairs",
+        "tie-break",
+        "huge-gradient",
+        "exp0",
+        "log0",
+        "mobius_add",
+        "mobius_matvec",
+        "centroid",
+        "hyperplane_distance",
+        "pairwise_distance",
+        "to_lorentz",
+        "to_ball",
+    ]
+)
 
 
 def settings_of(configuration: Configuration) -> dict[str, Any]:

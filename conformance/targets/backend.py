@@ -75,7 +75,7 @@ class BackendRun(Run):
 
 class BackendTarget(Target):
     version = f"MLX {mx.__version__}"  # type: ignore[attr-defined]
-    supports = {"*": {"*", *requests.LATER_SETTINGS}}  # noqa: RUF012
+    supports = {"*": {"*", *requests.LATER_SETTINGS, *requests.LATER_FEATURES}}  # noqa: RUF012
 
     def __init__(self, device: str | None, compiled: bool) -> None:
         if device == SIMULATOR.name:

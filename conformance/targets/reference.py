@@ -40,7 +40,7 @@ class ReferenceRun(Run):
 class ReferenceTarget(Target):
     name = "refopt"
     version = f"NumPy {np.__version__}"
-    supports = {"*": {"*", *requests.LATER_SETTINGS}}  # noqa: RUF012
+    supports = {"*": {"*", *requests.LATER_SETTINGS, *requests.LATER_FEATURES}}  # noqa: RUF012
 
     def run(self, request: Request) -> Reply:
         if request["kind"] == "call":

@@ -4,7 +4,7 @@ from collections.abc import Collection, Mapping
 from typing import Any
 
 from conformance.protocol.case import Case, Reply, Request
-from conformance.protocol.requests import LATER_SETTINGS
+from conformance.protocol.requests import LATER_FEATURES, LATER_SETTINGS
 from refopt.arrays import Array
 
 
@@ -23,7 +23,7 @@ class Target:
         like: The dialect to judge it by. None is refopt's own.
         compiles_slowly: Have `refopt check` spread the subjects over several processes.
         supports: For each subject, such as "Adam", its features. "*" stands for all of either,
-            except the `LATER_SETTINGS`.
+            except the `LATER_SETTINGS` and `LATER_FEATURES`.
     """
 
     name: str = "custom"
@@ -49,7 +49,9 @@ class Target:
     def declares(self, subject: str, feature: str) -> bool:
         """Whether the target has this feature for this subject."""
         features = self.supports.get(subject, self.supports.get("*", ()))
-        return feature in features or ("*" in features and feature not in LATER_SETTINGS)
+        return feature in features or (
+            "*" in features and feature not in LATER_SETTINGS | LATER_FEATURES
+        )
 
     def require_device(self, device: str | None) -> None:
         """Raise if a device was asked for and the target runs on another."""

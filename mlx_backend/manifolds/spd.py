@@ -13,6 +13,7 @@ from mlx_backend.manifolds.matrices import frobenius, identity_like, largest, sy
 from mlx_backend.manifolds.spectral import chain
 from mlx_backend.manifolds.whitening import Whitening
 from refopt.arrays import Shape
+from refopt.manifolds.manifold import LARGEST_GRADIENT
 
 # What a step lets a tangent reach, in length and in any element. Both leave float32 room for a
 # square and for a sum of many.
@@ -47,6 +48,18 @@ class SPD(Manifold):
     def inner(self, x: mx.array, u: mx.array, v: mx.array) -> mx.array:
         at = Whitening(x)
         return total(at.whiten(u) * at.whiten(v), (-2, -1))
+
+    def bounded_gradient(self, x: mx.array, g: mx.array) -> mx.array:
+        # G times the units could overflow, so their largest stays out of the sum.
+        units = Whitening(x).units
+        top, share = largest(units), kernel_input(1 / LARGEST_GRADIENT)
+        size = total(mx.abs(g) * (units / top) * share, (-2, -1))
+        is_huge = size * top > 1
+        return mx.where(is_huge, g / mx.where(is_huge, size, 1) / top, g)
+
+    def decay_gradient(self, x: mx.array) -> mx.array:
+        at = Whitening(x)
+        return chain(at.inverse_root, at.inverse_root) / at.units
 
     def retract(self, x: mx.array, u: mx.array) -> mx.array:
         return self._retract(x, u, mx.array(1, u.dtype))

@@ -14,8 +14,8 @@ from typing import ClassVar
 
 import numpy as np
 
-from refopt.arrays import Array, Shape
-from refopt.manifolds.manifold import Manifold
+from refopt.arrays import Array, Shape, ratio
+from refopt.manifolds.manifold import LARGEST_GRADIENT, Manifold
 from refopt.manifolds.matrices import eigh, frobenius, on_eigenvalues, svd, sym
 from refopt.validation import NonNegative
 
@@ -85,6 +85,16 @@ class SPD(Manifold):
     def inner(self, x: Array, u: Array, v: Array) -> Array:
         """tr(X⁻¹ U X⁻¹ V)"""
         return np.sum(_whiten(x, u) * _whiten(x, v), axis=(-2, -1), keepdims=True)
+
+    def bounded_gradient(self, x: Array, g: Array) -> Array:
+        """Here the bound is on G in the units of X, since a small X has large gradients."""
+        size = np.sum(np.abs(g * _units(x)), axis=(-2, -1), keepdims=True)
+        return np.where(size > LARGEST_GRADIENT, g * ratio(LARGEST_GRADIENT, size, 1), g)
+
+    def decay_gradient(self, x: Array) -> Array:
+        """X⁻¹, the gradient of log det X. Weight decay then takes the same share off any X."""
+        inverse = _inverse_factor(x)
+        return inverse.mT @ inverse
 
     def retract(self, x: Array, u: Array) -> Array:
         """X + U + U X⁻¹ U / 2, which is positive definite for every step."""

@@ -144,3 +144,10 @@ def test_weight_decay_on_lorentz_takes_a_share_off_the_distance_from_the_origin(
     x = space.exp0(mx.array([0, 1.2 * radius, -1.6 * radius]))
     y = optim.RiemannianSGD(0.1, manifold=space, weight_decay=0.5).apply_gradients(0 * x, x)
     np.testing.assert_allclose(space.log0(y), 0.95 * space.log0(x), rtol=1e-4)
+
+
+@pytest.mark.parametrize("scale", [1e-20, 1, 1e20])
+def test_weight_decay_on_spd_takes_the_same_share_off_a_matrix_of_any_size(scale):
+    x = scale * optim.SPD().random((3, 3), key=mx.random.key(0))
+    y = optim.RiemannianSGD(0.1, manifold=optim.SPD(), weight_decay=0.5).apply_gradients(0 * x, x)
+    np.testing.assert_allclose(y / scale, (1 - 0.05 + 0.05**2 / 2) * x / scale, atol=1e-6)
