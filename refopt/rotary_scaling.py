@@ -1,16 +1,19 @@
 """Ways to slow rotary frequencies down, so that a model reads longer text than it trained on.
 
-Each function returns a hook for `RotaryEncoding(scaling=...)`.
+Each is a hook for `RotaryEncoding(scaling=...)`.
 """
 
+import abc
 import math
 from collections.abc import Callable, Mapping
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
 from refopt.arrays import Array
-from refopt.validation import Positive, conform
+from refopt.records.items import Recordable
+from refopt.validation import NonNegative, Positive, PositiveCount, conform
 
 Scaling = Callable[[Array], Array]
 
@@ -27,13 +30,16 @@ def llama3(
     """Slow down the frequencies that make few turns within the original `context`.
 
     Those with under `low_freq_factor` turns are divided by `factor`, those with over
-    `high_freq_factor` stay, and those between are blended.
+    `high_freq_factor` stay, and those between are blended. If the two are equal, none is between.
     """
-    conform("high_freq_factor − low_freq_factor", high_freq_factor - low_freq_factor, Positive)
+    conform("context", context, Positive)
+    blend = high_freq_factor - low_freq_factor
+    conform("high_freq_factor − low_freq_factor", blend, NonNegative)
 
     def scale(theta: Array) -> Array:
         turns = context * theta / (2 * np.pi)
-        kept = np.clip((turns - low_freq_factor) / (high_freq_factor - low_freq_factor), 0, 1)
+        excess = turns - low_freq_factor
+        kept = np.clip(excess / blend, 0, 1) if blend else excess >= 0
         return kept * theta + (1 - kept) * linear(factor)(theta)
 
     return scale
@@ -52,6 +58,9 @@ def yarn(
     `truncate` rounds both ends of the blend outward to whole pairs.
     Peng et al. (2023), "YaRN: Efficient Context Window Extension of Large Language Models".
     """
+    for name, value in {"context": context, "beta_fast": beta_fast, "beta_slow": beta_slow}.items():
+        conform(name, value, Positive)
+    conform("base − 1", base - 1, Positive)
 
     def scale(theta: Array) -> Array:
         pairs = len(theta)
@@ -81,35 +90,87 @@ def yarn_attention_factor(section: Mapping[str, Any], factor: float) -> float:
     return gain(1)
 
 
-def arguments_from(config: Mapping[str, Any]) -> dict[str, Any]:
-    """The arguments of `RotaryEncoding` that a Hugging Face config stands for."""
-    section = config.get("rope_parameters") or config.get("rope_scaling") or {}
-    if any(isinstance(value, Mapping) for value in section.values()):
-        raise ValueError(f"rope_parameters differ by layer type: pass one of {', '.join(section)}")
-    known = {key: value for key, value in [*config.items(), *section.items()] if value is not None}
-    try:
-        head = known.get("head_dim") or known["hidden_size"] // known["num_attention_heads"]
-        base = known.get("rope_theta", 10000.0)
-        arguments = {"dims": int(head * known.get("partial_rotary_factor", 1)), "base": base}
-        return arguments | _scaling(section.get("rope_type", section.get("type")), known, base)
-    except KeyError as error:
-        raise ValueError(f"the config has no {error}") from None
+def proportional(fraction: float, factor: float = 1.0) -> Scaling:
+    """The fastest `fraction` of the pairs are divided by `factor`, and the others stand still."""
+    if conform("fraction", fraction, Positive) > 1:
+        raise ValueError(f"fraction must be at most 1, got {fraction}")
+    slowed = linear(factor)
+    return lambda theta: slowed(theta) * (np.arange(len(theta)) < int(fraction * len(theta)))
 
 
-def _scaling(kind: str | None, known: dict[str, Any], base: float) -> dict[str, Any]:
-    if kind in (None, "default"):
-        return {}
-    if kind == "linear":
-        return {"scaling": linear(known["factor"])}
-    if kind not in ("llama3", "yarn"):
-        raise ValueError(f"rope_type {kind!r} is not supported; linear, llama3 and yarn are")
-    context = known.get("original_max_position_embeddings") or known["max_position_embeddings"]
-    if kind == "llama3":
-        ends = known["low_freq_factor"], known["high_freq_factor"]
-        return {"scaling": llama3(known["factor"], context, *ends)}
-    factor = known.get("factor") or known["max_position_embeddings"] / context
-    options = {key: known[key] for key in ("beta_fast", "beta_slow", "truncate") if key in known}
-    return {
-        "scaling": yarn(factor, context, base, **options),
-        "attention_factor": yarn_attention_factor(known, factor),
-    }
+class LengthScaling(Recordable, abc.ABC):
+    """A scaling that gives other frequencies to a sequence that is longer than its `context`.
+
+    The length is the farthest position in a call, plus one. The whole batch shares it.
+    """
+
+    context: int
+    long_attention_factor: float | None = None
+
+    @abc.abstractmethod
+    def __call__(self, theta: Array) -> Array:
+        """The frequencies within the context."""
+
+    @abc.abstractmethod
+    def theta_at(self, length: int, theta: Array) -> Array:
+        """The frequencies for a longer sequence, from those within the context."""
+
+    @abc.abstractmethod
+    def check_pairs(self, pairs: int) -> None:
+        """Raise unless this scaling fits so many pairs of channels."""
+
+    def applies_at(self, length: int) -> bool:
+        """Whether a sequence of this length has outgrown the context."""
+        return length > self.context
+
+
+@dataclass(frozen=True, repr=False)
+class LongRope(LengthScaling):
+    """Each frequency is divided by its `short_factor`, or beyond `context` by its `long_factor`.
+
+    Beyond `context`, a `long_attention_factor` replaces the encoding's attention factor.
+    Ding et al. (2024), "LongRoPE: Extending LLM Context Window Beyond 2 Million Tokens".
+    """
+
+    short_factor: tuple[Positive, ...]
+    long_factor: tuple[Positive, ...]
+    context: PositiveCount
+    long_attention_factor: Positive | None = None
+
+    def __call__(self, theta: Array) -> Array:
+        self.check_pairs(len(theta))
+        return theta / np.array(self.short_factor)
+
+    def theta_at(self, length: int, theta: Array) -> Array:
+        return theta * np.array(self.short_factor) / np.array(self.long_factor)
+
+    def check_pairs(self, pairs: int) -> None:
+        if (sizes := (len(self.short_factor), len(self.long_factor))) != (pairs, pairs):
+            raise ValueError(f"short_factor and long_factor need {pairs} entries, got {sizes}")
+
+    def __repr__(self) -> str:
+        gain = self.long_attention_factor
+        more = f", long_attention_factor={gain}" if gain else ""
+        return f"LongRope({len(self.long_factor)} factors, context={self.context}{more})"
+
+
+@dataclass(frozen=True)
+class DynamicNtk(LengthScaling):
+    """Beyond `context`, the base grows with the length of the sequence.
+
+    The slowest pair is slowed by 1 + factor · (length / context − 1), and the fastest not at all.
+    """
+
+    factor: Positive
+    context: PositiveCount
+
+    def __call__(self, theta: Array) -> Array:
+        return theta
+
+    def theta_at(self, length: int, theta: Array) -> Array:
+        stretch = 1 + self.factor * (length / self.context - 1)
+        return theta / stretch ** (np.arange(len(theta)) / (len(theta) - 1))
+
+    def check_pairs(self, pairs: int) -> None:
+        if pairs < 2:
+            raise ValueError("dynamic NTK scaling needs dims of 4 or more")

@@ -56,9 +56,9 @@ def test_scalings():
         ),
         (
             lambda: RotaryEncoding.from_config(
-                {"head_dim": 4, "rope_scaling": {"type": "longrope"}}
+                {"head_dim": 4, "rope_scaling": {"type": "longrope"}}, pairing="halves"
             ),
-            "longrope",
+            "longrope scaling needs short_factor",
         ),
         (lambda: RotaryEncoding.from_config({}), "hidden_size"),
     ],
