@@ -11,28 +11,13 @@ from refopt.rule import rule_named
 # Settings that are younger than protocol 1. An adapter need not know them, so it is sent one only
 # in a case that changes it, and such a case only if it declares the setting by name.
 LATER_SETTINGS = frozenset({"ns_coefficients", "plain_decay"})
-# The same goes for these features of manifolds.
-# Likewise for the manifolds, maps and kinds of input that have come since.
+# Likewise for the features that have come since: of manifolds, their maps, and rotary encoding.
 LATER_FEATURES = frozenset(
-    [
-        "Grassmann",
-        "Product",
-        "LearnedCurvature",
-        "wide",
-        "any-scale",
-        "far-pairs",
-        "tie-break",
-        "huge-gradient",
-        "exp0",
-        "log0",
-        "mobius_add",
-        "mobius_matvec",
-        "centroid",
-        "hyperplane_distance",
-        "pairwise_distance",
-        "to_lorentz",
-        "to_ball",
-    ]
+    {"Grassmann", "Product", "LearnedCurvature"}
+    | {"wide", "any-scale", "far-pairs", "tie-break", "huge-gradient"}
+    | {"exp0", "log0", "mobius_add", "mobius_matvec", "to_lorentz", "to_ball"}
+    | {"centroid", "hyperplane_distance", "pairwise_distance"}
+    | {"side", "positions", "longrope", "dynamic", "proportional", "mrope"}
 )
 
 

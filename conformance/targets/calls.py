@@ -48,7 +48,8 @@ def _rotary(package: Any, settings: dict[str, Any], arguments: dict[str, Any]) -
         saved = refopt.from_item(refopt.into_item(rope))
         rope = saved if package is refopt else package.RotaryEncoding.from_spec(saved)
     offset = arguments["offset"]
-    return rope(arguments["x"], offset=offset if offset.ndim else offset.item())
+    offset = offset if offset.ndim else offset.item()
+    return rope(arguments["x"], offset=offset, positions=arguments.get("positions"))
 
 
 def _schedule(schedules: Any, description: dict[str, Any]) -> Any:
