@@ -196,7 +196,7 @@ YARN = {"rope_type": "yarn", "factor": 32.0, "original_max_position_embeddings":
     ],
 )
 def test_scaled_frequencies_beside_transformers(section):
-    config = transformers.LlamaConfig(
+    config = transformers.MiniMaxM2Config(  # a family that reads partial_rotary_factor
         head_dim=64,
         max_position_embeddings=131072,
         rope_parameters=section | {"rope_theta": 150000.0},

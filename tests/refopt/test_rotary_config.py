@@ -103,6 +103,8 @@ def test_options_replace_what_the_config_says():
         ({"model_type": "pixtral"}, None, "not supported"),
         ({"model_type": "llava"}, None, "needs its text_config"),
         ({"model_type": "cohere2"}, "full_attention", "no rotary encoding"),
+        ({"model_type": "llama4_text", "no_rope_layers": [1, 0]}, "full_attention", "no rotary"),
+        (QWEN | {"text_config": {}}, None, "no effect outside text_config"),
         (GEMMA, None, "pass a layer_type out of .*full_attention.*sliding_attention"),
         (GEMMA, "sliding", "layer_type must be one of"),
         (GRANITE | {"layer_rope_theta": [5, 77]}, None, "layers of one type differ"),

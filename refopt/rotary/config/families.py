@@ -111,7 +111,10 @@ def language_model_of(config: Mapping[str, Any]) -> tuple[dict[str, Any], Family
     name = conform("model_type", config.get("model_type"), str | None)
     inner = _listing("wrappers", name)
     if (text := config.get("text_config")) is not None:
-        config = {**table()["text_defaults"].get(name, {}), **conform("text_config", text, Mapping)}
+        conform("text_config", text, Mapping)
+        if name in table()["flat"].split():
+            _check_repeats(config, text)
+        config = {**table()["text_defaults"].get(name, {}), **text}
         name = conform("model_type", text.get("model_type"), str | None) or inner
         name = _listing("wrappers", name) or name
     elif inner:
@@ -133,6 +136,22 @@ def language_model_of(config: Mapping[str, Any]) -> tuple[dict[str, Any], Family
         if config.get(key):
             raise ValueError(f"transformers ignores {key} in a {name} config: remove it")
     return config, family
+
+
+def _check_repeats(outer: Mapping[str, Any], text: Mapping[str, Any]) -> None:
+    """Beside a text_config, the older keys at the top have no effect, so they must repeat it."""
+
+    def settings(config: Mapping[str, Any]) -> dict[str, Any]:
+        section = config.get("rope_parameters") or config.get("rope_scaling") or {}
+        found = {"rope_theta": config.get("rope_theta"), **conform("rope_scaling", section, dict)}
+        return {k: v for k, v in found.items() if v is not None and k not in ("type", "rope_type")}
+
+    inside = settings(text)
+    for key, value in settings(outer).items():
+        if inside.get(key) != value:
+            raise ValueError(
+                f"{key}={value!r:.60} has no effect outside text_config: move it there"
+            )
 
 
 def _listing(group: str, name: str | None) -> str | None:

@@ -45,10 +45,7 @@ def layers_of(config: dict[str, Any], family: Family) -> list[Layer]:
         if (lists.keys() - SWITCHES or changes) or (lists and types != [None]):
             key = "per_layer_config" if changes else next(iter(lists))
             raise ValueError(f"the config has {key} for each layer, so it needs layer_types")
-        if lists:
-            types *= min(map(len, lists.values()))
-        elif family.unrotated and types == [None]:
-            types = [None, *family.unrotated]
+        types *= min(map(len, lists.values()), default=1)
     for key, entries in lists.items():
         if len(entries) < len(types):
             raise ValueError(f"{key} has {len(entries)} entries for {len(types)} layers")
@@ -56,9 +53,13 @@ def layers_of(config: dict[str, Any], family: Family) -> list[Layer]:
         config | {key: entries[index] for key, entries in lists.items()} | changes.get(index, {})
         for index in range(len(types))
     )
-    return [
+    layers = [
         _layer(name, view, family, given, by_type) for name, view in zip(types, views, strict=True)
     ]
+    if None in types:  # the family knows of types that this config does not list
+        unlisted = config | dict.fromkeys(SWITCHES)
+        layers += [_layer(name, unlisted, family, given, by_type) for name in family.unrotated]
+    return layers
 
 
 def _section_of(config: Mapping[str, Any]) -> Mapping[str, Any]:
