@@ -45,7 +45,7 @@ def spellings_of(model_type):
     except NotComparableError:
         del bare["num_hidden_layers"]
         config = _built(bare)
-    saved = json.loads(config.to_json_string(use_diff=False))
+    saved = _saved(config)
     section = saved.get("rope_parameters") or {}
     typed = any(isinstance(part, dict) for part in section.values())
 
@@ -96,6 +96,12 @@ OLD_KEYS = [
     {"global_head_dim": 64},
     {"layer_rope_theta": [321.0] * LAYERS},
 ]
+
+
+def _saved(config):
+    """The dict of its config.json, in which transformers writes infinity as a dict."""
+    text = config.to_json_string(use_diff=False)
+    return json.loads(text, object_hook=lambda d: float(d["__float__"]) if "__float__" in d else d)
 
 
 def _with_base(config, base):
@@ -154,12 +160,13 @@ def _built(config):
         raise NotComparableError(f"{type(error).__name__}: {error}") from None
 
 
-def judge(config, farthest=FAR, from_config=RotaryEncoding.from_config):
+def judge(config, farthest=FAR, from_config=RotaryEncoding.from_config, always_run=False):
     """Whether every layer that turns in transformers turns alike here, and no other does."""
     try:
         theirs = _built(config)
         theirs = getattr(theirs, "text_config", theirs)
-        if refusal := _refusal(config, getattr(theirs, "layer_types", None) or [], from_config):
+        refusal = _refusal(config, getattr(theirs, "layer_types", None) or [], from_config)
+        if refusal and not always_run:
             return Verdict("refused", refusal)
         rotations = rotations_of(theirs, farthest)
     except NotComparableError as error:
@@ -223,7 +230,7 @@ def wrapper_spellings_of(model_type):
     if default.text_config is None or not has_rotary_code(default.text_config.model_type):
         raise NotComparableError("its text model has no rotary code")
     inner = spellings_of(default.text_config.model_type)
-    saved = json.loads(default.to_json_string(use_diff=False))
+    saved = _saved(default)
     unnamed = {key: value for key, value in inner["all defaults"][0].items() if key != "model_type"}
     return {
         "as saved": (saved | {"text_config": inner["as saved"][0]}, FAR),
@@ -247,7 +254,10 @@ def verdicts_of(model_type):
                 raise NotComparableError("no layer turns")
         except (NotComparableError, KeyError) as error:
             return {"as saved": Verdict("not comparable", str(error))}
-        return {name: judge(*spelling) for name, spelling in spellings.items()}
+        return {
+            name: judge(*spelling, always_run=name in PLAIN_SPELLINGS)
+            for name, spelling in spellings.items()
+        }
 
 
 def outcome_of(verdicts):

@@ -31,6 +31,7 @@ def test_every_family_in_the_table_is_right():
 
 def test_a_model_without_rotary_code_is_refused():
     plain = [t for t in MODEL_TYPES if not rotary_sweep.has_rotary_code(t)]
+    plain.remove("fuyu")  # whose flat config is that of Persimmon
     assert len(plain) > 300
     for model_type in plain:
         with pytest.raises(ValueError, match=r"no rotary|several models|text_config|not supported"):
