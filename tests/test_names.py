@@ -31,7 +31,11 @@ def objects_for(title):
     begun = refopt.Twiddle().blank_state((2,))
     begun = refopt.TwiddleState(1, **begun.moments())
     pair = optim.TwiddleOptState("adam", 2, 2, encoder=begun, decoder=begun)
-    packages = {"refopt": refopt, "optim": optim}
+    packages = {
+        "refopt": refopt,
+        "optim": optim,
+        "rope": optim.RotaryEncoding(4, pairing="adjacent"),
+    }
     return packages | {"optimizer": optimizer, "state": optimizer.state["weight"], "pair": pair}
 
 
@@ -58,7 +62,14 @@ def test_a_wrong_name_is_noticed(name):
 
 
 @pytest.mark.parametrize(
-    "record", ["RiemannianAdamStateItem", "SquareAvgState", "SGDMParam", "TwiddleOptState"]
+    "record",
+    [
+        "RiemannianAdamStateItem",
+        "SquareAvgState",
+        "SGDMParam",
+        "TwiddleOptState",
+        "RotaryEncodingRecord",
+    ],
 )
 def test_each_record_has_a_section(record):
     assert any(f"`{record}`" in title for title in SECTIONS)
