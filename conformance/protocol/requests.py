@@ -11,9 +11,14 @@ from refopt.rule import rule_named
 # Settings that are younger than protocol 1. An adapter need not know them, so it is sent one only
 # in a case that changes it, and such a case only if it declares the setting by name.
 LATER_SETTINGS = frozenset({"ns_coefficients", "plain_decay"})
-# Likewise for the features that put a new key, or an empty array, into a request.
+# Likewise for later features: of a request, of manifolds and their maps, and of rotary encoding.
 LATER_FEATURES = frozenset(
     {"groups", "maximize", "empty-tensor", "layout", "reused-gradients", "mixed-dtypes"}
+    | {"Grassmann", "Product", "LearnedCurvature"}
+    | {"wide", "any-scale", "far-pairs", "tie-break", "huge-gradient"}
+    | {"exp0", "log0", "mobius_add", "mobius_matvec", "to_lorentz", "to_ball"}
+    | {"centroid", "hyperplane_distance", "pairwise_distance"}
+    | {"side", "positions", "longrope", "dynamic", "proportional", "mrope"}
 )
 
 

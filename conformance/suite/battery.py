@@ -42,6 +42,16 @@ def lifecycle(recipes: Recipes) -> Iterator[Case]:
     yield recipes.case(
         "late-parameter", "missing-gradient-as-zero", shapes=[recipes.shape] * 3, steps=5, joins=3
     )
+    paused = recipes.case(
+        "paused-parameter",
+        "missing-gradient-as-zero",
+        shapes=[recipes.shape] * 3,
+        steps=5,
+        needs=["missing-gradient"],
+    )
+    for number, name in ((1, "w0"), (2, "w0"), (4, "w1")):
+        del paused.request["steps"][number]["gradients"][name]
+    yield paused
     yield recipes.case("save-and-load", "state-lost-on-load", steps=4, reloads=2)
     for dialect in recipes.kind.DIALECTS:
         case = recipes.case(

@@ -13,7 +13,7 @@ from tests.mlx_backend.helpers import module, on, packed, stepper
 from tests.support import MANIFOLDS, RIEMANNIAN
 
 
-@pytest.mark.parametrize(("spec", "shape"), MANIFOLDS[:4], ids=str)
+@pytest.mark.parametrize(("spec", "shape"), MANIFOLDS, ids=str)
 @pytest.mark.parametrize("at_origin", [False, True])
 def test_gradients_are_right_and_finite_where_points_coincide(spec, shape, at_origin):
     manifold, rng = counterpart(spec), np.random.default_rng(0)
@@ -100,13 +100,16 @@ def coarse_products(request, monkeypatch):
     monkeypatch.setattr(mx, "addmm", lambda c, a, b, **k: addmm(c, coarse(a), coarse(b), **k))
 
 
-def test_stiefels_maps_are_right_even_with_coarse_products(coarse_products):
-    cases = runner.select(["stiefel/*"], "float32")
+def test_the_maps_of_frames_are_right_even_with_coarse_products(coarse_products):
+    cases = runner.select(["stiefel/*", "grassmann/*"], "float32")
     cases = [case for case in cases if case.request["function"] in EXACT_MAPS]
+    simulated, plain = (
+        {r.case.id: r.status for r in runner.check(open_targets("mlx_backend", device)[0], cases)}
+        for device in ("metal-simulator", "cpu")
+    )
+    assert simulated == dict.fromkeys(plain, "passed")
     # A CPU's graph does nothing about it, which shows that the products are coarse.
-    for device, status in (("metal-simulator", "passed"), ("cpu", "failed")):
-        results = runner.check(open_targets("mlx_backend", device)[0], cases)
-        assert [result.status for result in results] == [status] * 3
+    assert {plain[f"stiefel/{name}"] for name in ("project", "exp", "log")} == {"failed"}
 
 
 @pytest.mark.parametrize("rule", RIEMANNIAN)
@@ -141,3 +144,10 @@ def test_weight_decay_on_lorentz_takes_a_share_off_the_distance_from_the_origin(
     x = space.exp0(mx.array([0, 1.2 * radius, -1.6 * radius]))
     y = optim.RiemannianSGD(0.1, manifold=space, weight_decay=0.5).apply_gradients(0 * x, x)
     np.testing.assert_allclose(space.log0(y), 0.95 * space.log0(x), rtol=1e-4)
+
+
+@pytest.mark.parametrize("scale", [1e-20, 1, 1e20])
+def test_weight_decay_on_spd_takes_the_same_share_off_a_matrix_of_any_size(scale):
+    x = scale * optim.SPD().random((3, 3), key=mx.random.key(0))
+    y = optim.RiemannianSGD(0.1, manifold=optim.SPD(), weight_decay=0.5).apply_gradients(0 * x, x)
+    np.testing.assert_allclose(y / scale, (1 - 0.05 + 0.05**2 / 2) * x / scale, atol=1e-6)
