@@ -244,6 +244,24 @@ MISTAKES = [
         ),
     ),
     *mistakes_in(
+        ReferenceRun.change,
+        (
+            "changed-settings-ignored",
+            "Hyperparameters are read once, so a later change has no effect.",
+            "requests.optimizer_of(self.request)",
+            "self.optimizer",
+        ),
+    ),
+    *mistakes_in(
+        ReferenceRun.edit,
+        (
+            "edited-parameters-ignored",
+            "The step works on its own copy of a parameter, and misses the caller's changes.",
+            " | parameters",
+            "",
+        ),
+    ),
+    *mistakes_in(
         ReferenceRun.reload,
         (
             "state-narrowed-on-load",

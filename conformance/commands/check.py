@@ -34,7 +34,13 @@ def run(arguments: Namespace, console: Console) -> int:
     minimum = _percentage(arguments.min_coverage)
     cases = runner.select(arguments.cases, arguments.dtype)
     with targets_of(arguments) as targets:
-        work = [(i, case) for i, t in enumerate(targets) for case in runner.cases_for(t, cases)]
+        work = []
+        for number, target in enumerate(targets):
+            own = cases
+            if target.sample and not (arguments.thorough or arguments.cases or arguments.dtype):
+                own = runner.select([*target.sample])
+                target.version += f", a sample of {len(own)} cases (--thorough runs all)"
+            work += [(number, case) for case in runner.cases_for(target, own)]
         if targets[0].compiles_slowly:
             done = check_in_parallel(partial(targets_of, arguments), work)
             results = [r for _, r in sorted(with_progress(done, "Checking", len(work)))]

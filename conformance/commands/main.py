@@ -36,6 +36,11 @@ def parser() -> argparse.ArgumentParser:
     for form in ("json", "junit", "html"):
         check.add_argument(f"--{form}", type=Path, metavar="FILE", help="write this report too")
     check.add_argument(
+        "--thorough",
+        action="store_true",
+        help="on a Linux CPU, run every case inside mx.compile too, and not only a sample",
+    )
+    check.add_argument(
         "--min-coverage",
         default="0",
         metavar="PERCENT",

@@ -14,6 +14,7 @@ LATER_SETTINGS = frozenset({"ns_coefficients", "plain_decay"})
 # Likewise for later features: of a request, of manifolds and their maps, and of rotary encoding.
 LATER_FEATURES = frozenset(
     {"groups", "maximize", "empty-tensor", "layout", "reused-gradients", "mixed-dtypes"}
+    | {"changed-settings", "edited-parameters"}
     | {"Grassmann", "Product", "LearnedCurvature"}
     | {"wide", "any-scale", "far-pairs", "tie-break", "huge-gradient"}
     | {"exp0", "log0", "mobius_add", "mobius_matvec", "to_lorentz", "to_ball"}
@@ -42,6 +43,11 @@ def optimizer_of(request: Request) -> refopt.Optimizer:
     )
     clipping = refopt.Clipping(**request["clipping"] or {})
     return refopt.Optimizer(rule_of(request), groups=groups, clipping=clipping)
+
+
+def with_settings(request: Request, settings: dict[str, Any]) -> Request:
+    """The request as it is once a step has changed these settings."""
+    return request | {"settings": request["settings"] | settings}
 
 
 def given_settings(request: Request) -> dict[str, Any]:

@@ -136,10 +136,11 @@ class Report:
         """Each thing that it declares, and the subjects that it is declared for."""
         subjects = defaultdict(list)
         for row in self.rows_of(target):
-            for sentence in target.declaration(row.subject).described():
-                subjects[sentence].append(row.subject)
+            remarks = target.remarks(row.subject)
             if row.subject in rules() and not target.declares(row.subject, "read-state"):
-                subjects["Its state is not read, so no moments are compared."].append(row.subject)
+                remarks = remarks or ["Its state is not read, so no moments are compared."]
+            for sentence in (*target.declaration(row.subject).described(), *remarks):
+                subjects[sentence].append(row.subject)
         return dict(subjects)
 
     def declared_by(self, target: Target) -> list[str]:

@@ -160,6 +160,7 @@ def standard(recipes: Recipes, *options: dict[str, Any], matrices: bool = False)
         *in_practice.layouts(recipes),
         *in_practice.reloads(recipes, *options),
         *in_practice.groups(recipes),
+        *in_practice.changes(recipes),
         *in_practice.maximizing(recipes, *options),
     ]
     cases += many_tensors(recipes, [(1, n) if matrices else (n,) for n in LENGTHS])

@@ -145,6 +145,21 @@ def groups(recipes: Recipes) -> Iterator[Case]:
         yield _with(case, "groups", groups=refopt.into_item(given))
 
 
+def changes(recipes: Recipes) -> Iterator[Case]:
+    """Between two steps, a schedule changes hyperparameters, or the caller changes parameters."""
+    decay: dict[str, Any] = {"weight_decay": 1 / 2}
+    for name, own in {"changed-settings": {}, "changed-weight-decay": decay}.items():
+        case = recipes.case(name, "changed-settings-ignored", steps=4, **own)
+        changed = own.keys() or recipes.exaggerated.keys() - {"weight_decay"}
+        other = {k: ends[2] for k, ends in _ranges_of(recipes).items() if k in changed}
+        case.request["steps"][2]["settings"] = refopt.into_item(other)
+        yield _with(case, "changed-settings")
+    case = recipes.case("edited-parameters", "edited-parameters-ignored", steps=4)
+    edited = ordinary(generator(case.id + " again"), recipes.shape).astype(case.dtype)
+    case.request["steps"][2]["parameters"] = {"w": edited}
+    yield _with(case, "edited-parameters")
+
+
 def maximizing(recipes: Recipes, *options: dict[str, Any]) -> Iterator[Case]:
     """The gradient changes its sign before anything else is done with it."""
     for chosen in ({}, *singly(options)):

@@ -20,9 +20,17 @@ from mlx_backend.kernels.device import SIMULATOR, Device, acting_as, current
 from mlx_backend.kernels.dtypes import from_numpy, to_numpy
 from mlx_backend.kernels.launchers import compiler
 from refopt.arrays import Array
+from refopt.rule import rules
 
 # These must be right however coarsely a GPU multiplies matrices, so they get its default.
 EXACT_MAPS = {f"manifold.{name}" for name in ("project", "exp", "log", "distance")}
+# One run of each rule.
+SAMPLE = [
+    "*/sphere/trajectory",
+    "*grad/*/trajectory",
+    *(f"{r.lower()}/trajectory" for r in rules()),
+]
+SAMPLE += ["twiddle/adam/trajectory"]
 
 
 class BackendRun(Run):
@@ -69,6 +77,13 @@ class BackendRun(Run):
         self.parameters |= self.apply(gradients, self.parameters)
         return {path: to_numpy(g) for path, g in given.items() if isinstance(g, mx.array)}
 
+    def change(self, settings: dict[str, Any]) -> None:
+        for name, value in settings.items():
+            setattr(self.optimizer, name, value)
+
+    def edit(self, parameters: dict[str, Array]) -> None:
+        self.parameters |= {path: from_numpy(x) for path, x in parameters.items()}
+
     def reload(self) -> None:
         with tempfile.TemporaryDirectory() as folder:
             self.optimizer.save(path := Path(folder) / "run.cbor", self.parameters)
@@ -102,6 +117,8 @@ class BackendTarget(Target):
         self.name = f"mlx_backend ({'compiled' if compiled else 'eager'})"
         self.compiled = compiled
         self.compiles_slowly = sys.platform == "linux" and self.place == mx.cpu  # it calls g++
+        if self.compiles_slowly and compiled:  # there MLX needs half a second for each fused kernel
+            self.sample = SAMPLE
 
     def lacks(self, case: Case) -> list[str]:
         return [need for need in case.needs if need in ("float64", "maximize")]

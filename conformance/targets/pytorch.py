@@ -103,10 +103,8 @@ class TorchRun(StatefulRun):
             holder[key] = torch.empty_like(parameter)
         holder[key].copy_(self.tensor(values).reshape(holder[key].shape))
 
-    @torch.no_grad()
     def rewind(self) -> None:
-        for path, x in self.request["parameters"].items():
-            self.parameters[path].copy_(self.tensor(x))
+        self.edit(self.request["parameters"])
 
     def step(self, learning_rate: float, step: dict[str, Any]) -> dict[str, Array]:
         scales = {id(self.parameters[p]): g.lr_scale for g in self.groups for p in g.paths}
@@ -127,6 +125,19 @@ class TorchRun(StatefulRun):
         # Clipping in place is what those two functions are for.
         return {} if clipping else {path: to_numpy(g) for path, g in given.items()}
 
+    def change(self, settings: dict[str, Any]) -> None:
+        """As a scheduler does it: only the keys whose values are new are written."""
+        before, (self.groups[0],) = self.param_group(self.groups[0]), groups_of(self.request)
+        for key, value in self.param_group(self.groups[0]).items():
+            if key != "params" and repr(value) != repr(before[key]):
+                for group in self.optimizer.param_groups:
+                    assign(group, key, value)
+
+    @torch.no_grad()
+    def edit(self, parameters: dict[str, Array]) -> None:
+        for path, x in parameters.items():
+            self.parameters[path].copy_(self.tensor(x))
+
     def reload(self) -> None:
         torch.save(self.optimizer.state_dict(), file := io.BytesIO())
         self.optimizer = self.build()
@@ -142,7 +153,7 @@ class TorchTarget(Wrapper):
 
     version = f"torch {torch.__version__}"
     RUN = TorchRun
-    FEATURES: ClassVar = {*FLOATS, *WITH_VIEWS}
+    FEATURES: ClassVar = {*FLOATS, *WITH_VIEWS, "changed-settings", "edited-parameters"}
 
     def start(self, request: Request, keywords: Keywords) -> StatefulRun:
         return self.RUN(request, self.classes[request["rule"]], keywords, self.device)
@@ -186,6 +197,8 @@ def targets(device: str | None) -> list[Target]:
             ):
                 classes[name] = functools.partial(kind, **switch)
         target = TorchTarget(classes, "torch", f"torch ({variant})", device, own_defaults=True)
+        if "Muon" in classes:
+            target.declare({"Muon": {"precision": ["bfloat16-iterations", "16-bit-state"]}})
         target.other_subjects["Clipping"] = target.FEATURES | {"max_grad_norm", "max_grad_value"}
         found.append(target)
     return found

@@ -34,6 +34,12 @@ class ReferenceRun(Run):
         self.parameters, self.state = optimizer.step(self.parameters, downhill, self.state)
         return {path: g for path, g in gradients.items() if isinstance(g, np.ndarray)}
 
+    def change(self, settings: dict[str, Any]) -> None:
+        self.optimizer = requests.optimizer_of(self.request)
+
+    def edit(self, parameters: dict[str, Array]) -> None:
+        self.parameters = self.parameters | parameters
+
     def reload(self) -> None:
         self.state = refopt.from_item(refopt.into_item(self.state))
 

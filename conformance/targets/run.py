@@ -5,6 +5,7 @@ from typing import Any
 import numpy as np
 
 from conformance.protocol.case import Reply, Request
+from conformance.protocol.requests import with_settings
 from refopt.arrays import Array
 
 FILLER = 7  # what lies in memory between the elements of a view
@@ -24,6 +25,14 @@ class Run:
         """Save the state, and go on with a new optimizer that has loaded it."""
         raise NotImplementedError
 
+    def change(self, settings: dict[str, Any]) -> None:
+        """Give the running optimizer these hyperparameters. `request` already has them."""
+        raise NotImplementedError
+
+    def edit(self, parameters: dict[str, Array]) -> None:
+        """Put these values into the parameters, as loading weights would."""
+        raise NotImplementedError
+
     def outputs(self) -> Reply:
         """The "parameters", and the "state" if it can be read."""
         raise NotImplementedError
@@ -34,6 +43,11 @@ class Run:
         for step in self.request["steps"]:
             if step["reload"]:
                 self.reload()
+            if "settings" in step:
+                self.request = with_settings(self.request, step["settings"])
+                self.change(step["settings"])
+            if "parameters" in step:
+                self.edit(step["parameters"])
             gradients = self.step(step["learning_rate"], step)
         return self.outputs() | {"gradients": gradients}
 

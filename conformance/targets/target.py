@@ -27,6 +27,7 @@ class Target:
             such a file holds. A table may be a `Declaration`. See docs/declarations.md.
         reads_names: Which of a declaration's "arguments" and "moments" it acts on.
         own_defaults: Have a wrapper pass only the settings that a case chose.
+        sample: Patterns over ids. If it has any, a check that is not thorough runs only those.
         compiles_slowly: Have `refopt check` spread the subjects over several processes.
         supports: For each subject, such as "Adam", its features. "*" stands for all of either,
             except the `LATER_SETTINGS` and `LATER_FEATURES`.
@@ -39,6 +40,7 @@ class Target:
     declarations: Declared | None = None
     reads_names: Collection[str] = ()
     own_defaults: bool = False
+    sample: Collection[str] = ()
     compiles_slowly: bool = False
     supports: Mapping[str, Collection[str]] = {}
 

@@ -9,7 +9,7 @@ from typing import Any, ClassVar
 import numpy as np
 
 from conformance.protocol.case import Reply, Request
-from conformance.protocol.declaration import Declaration
+from conformance.protocol.declaring import Declared
 from conformance.targets.arguments import Arguments, find_arguments, keywords, settings_to_pass
 from conformance.targets.names import rule_in_name
 from conformance.targets.probe import StateAccess, find_state, probe_request
@@ -61,7 +61,7 @@ class Wrapper(Target):
         device: str | None = None,
         state: bool = True,
         *,
-        declarations: Mapping[str, Declaration] | None = None,
+        declarations: Declared | None = None,
         own_defaults: bool = False,
         without: Mapping[str, Collection[str]] | None = None,
     ) -> None:

@@ -10,7 +10,7 @@ import pytest
 @pytest.mark.parametrize(
     ("options", "kernels", "words"),
     [
-        ([], "", "(compiled)"),
+        (["--thorough"], "", "(compiled)"),
         ([], "graph", "MLX's graph"),
         (["--device", "metal-simulator"], "", "a simulation"),
     ],
