@@ -171,3 +171,24 @@ def test_no_model_type_is_in_the_table_twice():
     names = [name for name, row in table()["families"].items() if Family(**row)]
     names += [n for group in ("wrappers", "refused") for ns in table()[group].values() for n in ns]
     assert len(names) == len(set(names))
+
+
+def test_a_key_in_another_part_of_the_config_must_agree_too():
+    dbrx = {"model_type": "dbrx", "d_model": 8, "n_heads": 2, "attn_config": {"rope_theta": 1e6}}
+    with pytest.raises(ValueError, match=r"attn_config\.rope_theta=.* repeat it at the top"):
+        read(dbrx)
+    np.testing.assert_allclose(read(dbrx | {"rope_theta": 1e6}).theta, [1, 1e-3])
+    with pytest.raises(ValueError, match="has no effect outside text_config"):
+        read({"model_type": "llava", "rope_theta": 5e5, "text_config": LLAMA})
+
+
+def test_published_configs_with_older_keys():
+    olmo = {"model_type": "olmo3", "head_dim": 4, "rope_theta": 5e5}
+    olmo["rope_scaling"] = {"rope_type": "linear", "factor": 8.0}
+    kinds = ("sliding_attention", "full_attention")
+    assert [read(olmo, layer_type=kind).theta[0] for kind in kinds] == [1, 1 / 8]
+    assert read({"model_type": "cohere2", "position_embedding_type": "rope_gptj"}).dims == 128
+    bert = {"model_type": "modernbert", "position_embedding_type": "absolute"}
+    assert read(bert, layer_type="full_attention").dims == 64
+    with pytest.raises(ValueError, match="position_embedding_type='absolute'"):
+        read(bert | LLAMA)

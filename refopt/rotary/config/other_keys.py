@@ -10,6 +10,8 @@ from refopt.rotary.config.reading import Reading
 ABOUT_ROTATION = re.compile(
     r"rotary|(?<!p)rope(?![a-z])|ntk|yarn|alibi|position_embeddings?_type", re.IGNORECASE
 )
+# Other parts of a config, such as an image encoder's, have a rotation of their own.
+ABOUT_ATTENTION = re.compile(r"^(attn|attention)_")
 
 # These are read elsewhere, or say which layers and tensors turn and not how.
 ACCOUNTED_FOR = {
@@ -39,13 +41,19 @@ def check_other_keys(config: Mapping[str, Any], family: Family, readings: list[R
     settled = ACCOUNTED_FOR.union(family.only_if, *(reading.used for reading in readings))
     for row in family.layers.values():  # the config may have no layer of such a type
         settled.update(row.get("base_keys", family.base_keys))
-    for key, value in config.items():
-        if key in settled or value is None or not ABOUT_ROTATION.search(str(key)):
+    entries = [(str(key), key, value) for key, value in config.items() if key not in settled]
+    for name, part in config.items():
+        if isinstance(part, Mapping) and ABOUT_ATTENTION.search(str(name)):
+            entries += [(f"{name}.{key}", key, value) for key, value in part.items()]
+    for path, key, value in entries:
+        if value is None or not ABOUT_ROTATION.search(str(key)):
             continue
         if not any(_agrees(key, value, reading, config) for reading in readings):
+            otherwise = ", or else repeat it at the top" * (path != str(key))
             raise ValueError(
-                f"the config's {key}={value!r:.60} is not understood for the model_type "
+                f"the config's {path}={value!r:.60} is not understood for the model_type "
                 f"{config['model_type']!r:.60}: remove the key if the model does not use it"
+                + otherwise
             )
 
 
@@ -65,4 +73,8 @@ def _agrees(key: str, value: Any, reading: Reading, config: Mapping[str, Any]) -
         everywhere = list(range(len(value))) if isinstance(value, list) else None
         layers = config.get("num_hidden_layers")
         return reading.kind == "default" or (value == everywhere and len(value) == layers)
+    if key == "position_embedding_type" and value == "rope_gptj":
+        return reading.pairing == "adjacent"
+    if key == "position_embedding_type" and value == "absolute":  # a leftover that it never reads
+        return str(config["model_type"]).startswith("modernbert")
     return value in HARMLESS.get(key, ())

@@ -129,7 +129,8 @@ def _base(layer: Layer, keys: _Keys) -> float:
     said = layer.section if "rope_theta" in layer.section or base else config
     if family.known and said.get("rope_theta", True) is None:
         raise ValueError("rope_theta is null, so this model has no rotary encoding")
-    if not base and family.layers and not layer.assumed and not family.base_keys:
+    is_given = not layer.assumed and (family.scaled or layer.section)
+    if not base and family.layers and is_given and not family.base_keys:
         raise ValueError(f"rope_parameters has no rope_theta for {layer.type}")
     return base or family.base
 
