@@ -38,13 +38,16 @@ class Hyperbolic(Manifold):
             size if isinstance(size, mx.array) else self.spec.settings()[self.SIZE]
         )
 
-    def _with_size(self, size: Size) -> Self:
+    def with_curvature(self, curvature: Size) -> Self:
+        """The same model and bounds, at the curvature −`curvature`."""
         twin = copy.copy(self)
-        vars(twin)[self.SIZE] = size
+        if not isinstance(curvature, mx.array):
+            vars(twin)["spec"] = self.spec.with_curvature(curvature)
+        vars(twin)[self.SIZE] = self._size_for(curvature)
         return twin
 
-    def with_curvature(self, curvature: mx.array) -> Self:
-        """The same model and bounds, at the curvature −`curvature`."""
+    @staticmethod
+    def _size_for(curvature: Size) -> Size:
         raise NotImplementedError
 
     def check_constant(self) -> None:

@@ -1,13 +1,16 @@
 """Hyperbolic space as a module, whose one parameter is the logarithm of the curvature."""
 
+import functools
 import math
 from typing import Any
 
 import mlx.core as mx
 import mlx.nn as nn
 
+from mlx_backend.kernels.dtypes import widened
 from mlx_backend.manifolds.hyperbolic import Hyperbolic
 from mlx_backend.manifolds.manifold import Manifold
+from refopt.manifolds.manifold import MAPS
 
 
 class LearnedCurvature(nn.Module):
@@ -31,10 +34,19 @@ class LearnedCurvature(nn.Module):
         vars(self).update(_start=manifold, _name=name)
         self[name] = mx.array(math.log(manifold.spec.curvature))
 
+    def __init_subclass__(cls, **kwargs: Any) -> None:
+        super().__init_subclass__(**kwargs)
+        own = (vars(kind) for kind in cls.__mro__ if kind is not LearnedCurvature)
+        if overridden := sorted({*MAPS, "curvature", "manifold"} & set().union(*own)):
+            raise TypeError(
+                f"an optimizer would not call {cls.__name__}.{overridden[0]}: "
+                "override maps in a subclass of the manifold, and wrap that"
+            )
+
     @property
     def curvature(self) -> mx.array:
         """The present curvature without its sign: c for the ball, and 1 / k for Lorentz."""
-        return mx.exp(self[self._name])
+        return mx.exp(widened(self[self._name]))
 
     @property
     def manifold(self) -> Manifold:
@@ -44,12 +56,18 @@ class LearnedCurvature(nn.Module):
     def __getattr__(self, name: str) -> Any:
         if name in self or name.startswith("_") or "_start" not in vars(self):
             return super().__getattr__(name)
-        return getattr(self.manifold, name)
+        found = getattr(self.manifold, name)
+        # A layer may keep a map, and must then get the curvature of each call.
+        return functools.partial(self._call, name) if callable(found) else found
+
+    def _call(self, name: str, /, *args: Any, **named: Any) -> Any:
+        return getattr(self.manifold, name)(*args, **named)
 
     def __setattr__(self, name: str, value: Any) -> None:
         if not name.startswith("_") and name != self._name:
             raise AttributeError(f"only {self._name} can be set on a LearnedCurvature, not {name}")
-        super().__setattr__(name, value)
+        is_number = not name.startswith("_") and not isinstance(value, mx.array)
+        super().__setattr__(name, mx.array(float(value)) if is_number else value)
 
     def _extra_repr(self) -> str:
         return f"{self._start!r}, name={self._name!r}"

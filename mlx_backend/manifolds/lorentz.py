@@ -1,7 +1,6 @@
 """The Lorentz model. As in the reference, every map works on the spatial coordinates."""
 
 import math
-from typing import Self
 
 import mlx.core as mx
 
@@ -29,8 +28,9 @@ class Lorentz(Hyperbolic):
     def __init__(self, k: Size = SPEC.k, max_radius: float = SPEC.max_radius) -> None:
         super().__init__(k, max_radius=max_radius)
 
-    def with_curvature(self, curvature: mx.array) -> Self:
-        return self._with_size(1 / curvature)
+    @staticmethod
+    def _size_for(curvature: Size) -> Size:
+        return 1 / curvature
 
     @property
     def _k(self) -> mx.array:

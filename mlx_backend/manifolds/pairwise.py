@@ -6,6 +6,7 @@ rest. Sums of products of such pieces are exact, and only terms with the rest ar
 Ogita, Oishi and Rump, 2012).
 """
 
+import math
 from collections.abc import Callable
 
 import mlx.core as mx
@@ -25,7 +26,8 @@ def squared_distances(x: mx.array, y: mx.array) -> mx.array:
         (_joined(b, r), _joined(b, 2 * whole - r)) for whole, b, r in ((x, xb, xr), (y, yb, yr))
     ]
     square = exact + _of_differences(small[0], small[1], product)
-    noise = [2**-21 * (dot(b, b) + norm(w) * norm(r)) for w, b, r in ((x, xb, xr), (y, yb, yr))]
+    share = 2**-22 * (2 + math.sqrt(x.shape[-1]))  # a longer sum is rounded more often
+    noise = [share * (dot(b, b) + norm(w) * norm(r)) for w, b, r in ((x, xb, xr), (y, yb, yr))]
     # The root of mere noise would have a huge gradient, which would drown the others in a sum.
     return mx.where(square <= noise[0] + transposed(noise[1]), 0, square)
 

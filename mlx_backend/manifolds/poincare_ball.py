@@ -1,7 +1,6 @@
 """The Poincaré ball."""
 
 import math
-from typing import Self
 
 import mlx.core as mx
 
@@ -28,8 +27,9 @@ class PoincareBall(Hyperbolic):
     def __init__(self, c: Size = SPEC.c, margin: float = SPEC.margin) -> None:
         super().__init__(c, margin=margin)
 
-    def with_curvature(self, curvature: mx.array) -> Self:
-        return self._with_size(curvature)
+    @staticmethod
+    def _size_for(curvature: Size) -> Size:
+        return curvature
 
     @property
     def _c(self) -> mx.array:

@@ -192,3 +192,11 @@ def test_settings_can_be_read_but_not_changed():
         optim.PoincareBall(mx.array(-1.0))
     with pytest.raises(TypeError, match="k must be one number"):
         optim.Lorentz(mx.ones(2))
+
+
+@models
+@pytest.mark.parametrize("width", [2, 128, 2048])
+def test_equal_points_are_at_distance_zero_in_any_dimension(spec, width):
+    manifold = counterpart(spec)
+    x = manifold.exp0(4 * manifold.log0(manifold.random((40, width), key=mx.random.key(0))))
+    assert not mx.diag(manifold.pairwise_distance(x, x)).any()

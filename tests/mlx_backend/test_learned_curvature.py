@@ -184,3 +184,28 @@ def test_an_optimizer_takes_no_array_as_a_curvature():
         optim.Product([(optim.LearnedCurvature(optim.Lorentz()), 3)])
     with pytest.raises(TypeError, match="use an Optimizer"):
         refopt.RiemannianAdam(manifold=refopt.LearnedCurvature(refopt.Lorentz())).init(np.ones(2))
+
+
+def test_a_map_that_a_layer_keeps_has_the_present_curvature():
+    model = model_on(optim.PoincareBall)
+    model.measure = model.space.distance
+    twin = copy.deepcopy(model)
+    twin.space.log_curvature = -2
+    x, y = model.points[0], model.points[1]
+    assert twin.measure(x, y) == optim.PoincareBall(mx.exp(mx.array(-2.0))).distance(x, y)
+    assert nn.value_and_grad(twin, twin.measure)(x, y)[1]["space"]["log_curvature"] != 0
+    twin.set_dtype(mx.bfloat16)
+    assert twin.space.curvature.dtype == mx.float32
+
+
+def test_a_subclass_whose_maps_would_be_ignored_is_refused():
+    with pytest.raises(TypeError, match=r"would not call Mine\.retract"):
+        type("Mine", (optim.LearnedCurvature,), {"retract": None})
+
+
+@models
+def test_another_fixed_curvature_reaches_the_optimizer(kind):
+    manifold = kind().with_curvature(4.0)
+    x = manifold.origin((2,))
+    y = optim.RiemannianSGD(100.0, manifold=manifold).apply_gradients(mx.ones(2), x)
+    assert manifold.contains(y) and manifold.spec.curvature == 4
