@@ -253,6 +253,15 @@ MISTAKES = [
         ),
     ),
     *mistakes_in(
+        ReferenceRun.restore,
+        (
+            "state-stale-after-load",
+            "An optimizer that has already stepped goes on with its old state after a load.",
+            "self.state = saved",
+            "pass",
+        ),
+    ),
+    *mistakes_in(
         ReferenceRun.edit,
         (
             "edited-parameters-ignored",

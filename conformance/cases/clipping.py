@@ -137,12 +137,14 @@ def cases() -> list[Case]:
         *row_cases,
         *at_scale.clipped(r),
         r.case("global-norm", "clip-per-tensor", shapes=pair, clipping=limit(max_grad_norm=1)),
-        r.case(
+        at_scale.large(
+            r,
             "long-norm",
             "clip-norm-truncated",
-            shapes=[(35_001,), (7,)],
+            [(0, (35_001,)), (1, (7,))],
+            [(64,), (7,)],
+            1,
             clipping=limit(max_grad_norm=64),
-            omitted=["parameters.w0"],
         ),
         r.case(
             "many-tensors-norm",

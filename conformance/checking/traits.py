@@ -2,6 +2,7 @@
 
 import itertools
 import math
+from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any
@@ -76,6 +77,9 @@ def _note_steps(traits: Traits, case: Case) -> None:
     dense = [abs(g.astype(float)) for g in gradients if not isinstance(g, dict) and g.size]
     facts = {
         RELOAD: any(step["reload"] for step in steps),
+        "a hyperparameter changes between steps": any("settings" in step for step in steps),
+        "the caller edits a parameter between steps": any("parameters" in step for step in steps),
+        "the running optimizer loads an earlier state": any("checkpoint" in step for step in steps),
         GROUPS: request.get("groups"),
         MAXIMIZE: request.get("maximize"),
         REUSE: request.get("reuses_gradients"),
@@ -120,6 +124,7 @@ def traits_in(case: Case) -> Iterator[Traits]:
     shared, shapes = _case_traits(case), shapes_of(case)
     request, earlier = case.request, list[tuple[int, ...]]()
     grouped = {name for group in request.get("groups", ()) for name in group["parameters"]}
+    alike = Counter(shapes.values())
     places: dict[str, int] = {}  # of the latest tensor of each unusual kind
     for position, (name, shape) in enumerate(shapes.items()):
         traits, size = Traits(dict(shared.facts), dict(shared.numbers)), math.prod(shape)
@@ -131,6 +136,7 @@ def traits_in(case: Case) -> Iterator[Traits]:
             "the dtype has 16 bits": "16" in dtype,
             "the tensor is in a group other than the first": name in grouped,
             "the tensor has no gradient in some step": is_idle,
+            "another tensor has the same shape": alike[shape] > 1,
             "the tensor is a scalar": not shape,
             "the tensor is empty": not size,
             **{f"the tensor comes after {kind}": True for kind in places},

@@ -9,7 +9,7 @@ import numpy as np
 import refopt
 from conformance.protocol.case import Case
 from conformance.protocol.requests import in_dialect
-from conformance.suite import at_scale, in_practice
+from conformance.suite import at_scale, crossed, in_practice
 from conformance.suite.recipes import Recipes, generator, option_names, ordinary
 from refopt.arrays import Shape
 
@@ -68,7 +68,7 @@ def lifecycle(recipes: Recipes) -> Iterator[Case]:
 def shapes_and_dtypes(recipes: Recipes, matrices: bool = False) -> Iterator[Case]:
     """Sizes, ranks, magnitudes and 16-bit types, for a rule that takes any tensor."""
     sizes: list[Shape] = [(1, n) if matrices else (n,) for n in (1, 7, 16, 33)]
-    bulk = (7, 293) if matrices else (2051,)
+    bulk = (7, 73) if matrices else (515,)
     decades = np.array([0, 1e-30, -1e-12, 1e-8, -1e-6, 1e-4, -1e-2, 1, -1e3, 1e9])
     as_shape = (2, -1) if matrices else (-1,)
     yield recipes.case("sizes", "tail-skipped", shapes=sizes, steps=2, omitted=["state"])
@@ -161,6 +161,7 @@ def standard(recipes: Recipes, *options: dict[str, Any], matrices: bool = False)
         *in_practice.reloads(recipes, *options),
         *in_practice.groups(recipes),
         *in_practice.changes(recipes),
+        *crossed.cases(recipes, *options),
         *in_practice.maximizing(recipes, *options),
     ]
     cases += many_tensors(recipes, [(1, n) if matrices else (n,) for n in LENGTHS])

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -26,7 +27,8 @@ RANGES: dict[str, tuple[Any, Any, Any]] = {
 }
 
 
-def _with(case: Case, feature: str, **keys: Any) -> Case:
+def with_feature(case: Case, feature: str, **keys: Any) -> Case:
+    """The case with one more need, and these keys in its request."""
     return replace(case, request=case.request | keys, needs=sorted([*case.needs, feature]))
 
 
@@ -101,12 +103,14 @@ def layouts(recipes: Recipes) -> Iterator[Case]:
         ("offset", matrix, ["parameters", "gradients"], "offset-ignored"),
     ):
         name = f"{layout}-{roles[0] if len(roles) == 1 else 'both'}"
-        yield _with(case(name, catches, shape), "layout", layout=dict.fromkeys(roles, layout))
+        yield with_feature(
+            case(name, catches, shape), "layout", layout=dict.fromkeys(roles, layout)
+        )
     reloaded = case("channels-last-reloaded", "state-lost-on-load", filters, reloads=1)
     both = dict.fromkeys(["parameters", "gradients"], "channels-last")
-    yield _with(reloaded, "layout", layout=both)
+    yield with_feature(reloaded, "layout", layout=both)
     reused = recipes.case("reused-gradients", "gradient-buffer-kept", steps=4)
-    yield _with(reused, "reused-gradients", reuses_gradients=True)
+    yield with_feature(reused, "reused-gradients", reuses_gradients=True)
 
 
 def reloads(recipes: Recipes, *options: dict[str, Any]) -> Iterator[Case]:
@@ -128,21 +132,24 @@ def reloads(recipes: Recipes, *options: dict[str, Any]) -> Iterator[Case]:
         yield recipes.case(name, "state-lost-on-load", steps=6, reloads=3, **chosen)
 
 
-def groups(recipes: Recipes) -> Iterator[Case]:
-    """Three groups with their own rates and hyperparameters, whose tensors alternate."""
+def in_groups(recipes: Recipes, case: Case, third: dict[str, Any]) -> Case:
+    """The case with two more groups: one with other hyperparameters, and one with these."""
     main = recipes.exaggerated.keys() - {"weight_decay"}
     other = {k: ends[2] for k, ends in _ranges_of(recipes).items() if k in main}
-    variants: list[tuple[str, dict[str, Any], dict[str, Any]]] = [
-        ("groups", {}, {}),
-        ("groups-weight-decay", {"weight_decay": 1 / 2}, {"weight_decay": 0.0}),
+    given = [
+        {"parameters": ["w1", "w3"], "lr_scale": 1 / 2, "settings": other},
+        {"parameters": ["w2"], "lr_scale": 2.0, "settings": third},
     ]
-    for name, own, third in variants:
-        case = recipes.case(name, "groups-ignored", shapes=[(2, 3)] * 5, steps=3, **own)
-        given = [
-            {"parameters": ["w1", "w3"], "lr_scale": 1 / 2, "settings": other},
-            {"parameters": ["w2"], "lr_scale": 2.0, "settings": third},
-        ]
-        yield _with(case, "groups", groups=refopt.into_item(given))
+    return with_feature(case, "groups", groups=refopt.into_item(given))
+
+
+def groups(recipes: Recipes) -> Iterator[Case]:
+    """Three groups with their own rates and hyperparameters, whose tensors alternate."""
+    make = partial(recipes.case, catches="groups-ignored", shapes=[(2, 3)] * 5, steps=3)
+    yield in_groups(recipes, make("groups"), {})
+    yield in_groups(
+        recipes, make("groups-without-decay", weight_decay=1 / 2), {"weight_decay": 0.0}
+    )
 
 
 def changes(recipes: Recipes) -> Iterator[Case]:
@@ -153,17 +160,17 @@ def changes(recipes: Recipes) -> Iterator[Case]:
         changed = own.keys() or recipes.exaggerated.keys() - {"weight_decay"}
         other = {k: ends[2] for k, ends in _ranges_of(recipes).items() if k in changed}
         case.request["steps"][2]["settings"] = refopt.into_item(other)
-        yield _with(case, "changed-settings")
+        yield with_feature(case, "changed-settings")
     case = recipes.case("edited-parameters", "edited-parameters-ignored", steps=4)
     edited = ordinary(generator(case.id + " again"), recipes.shape).astype(case.dtype)
     case.request["steps"][2]["parameters"] = {"w": edited}
-    yield _with(case, "edited-parameters")
+    yield with_feature(case, "edited-parameters")
 
 
 def maximizing(recipes: Recipes, *options: dict[str, Any]) -> Iterator[Case]:
     """The gradient changes its sign before anything else is done with it."""
     for chosen in ({}, *singly(options)):
         name = f"maximize-{option_names(chosen)}".rstrip("-")
-        yield _with(
+        yield with_feature(
             recipes.case(name, "maximize-ignored", steps=3, **chosen), "maximize", maximize=True
         )

@@ -77,6 +77,12 @@ class BackendRun(Run):
         self.parameters |= self.apply(gradients, self.parameters)
         return {path: to_numpy(g) for path, g in given.items() if isinstance(g, mx.array)}
 
+    def saved(self) -> Any:
+        return self.optimizer.state.into_item()
+
+    def restore(self, saved: Any) -> None:
+        self.optimizer.state.from_item(saved)
+
     def change(self, settings: dict[str, Any]) -> None:
         for name, value in settings.items():
             setattr(self.optimizer, name, value)

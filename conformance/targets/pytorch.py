@@ -138,11 +138,17 @@ class TorchRun(StatefulRun):
         for path, x in parameters.items():
             self.parameters[path].copy_(self.tensor(x))
 
-    def reload(self) -> None:
+    def saved(self) -> bytes:
         torch.save(self.optimizer.state_dict(), file := io.BytesIO())
-        self.optimizer = self.build()
+        return file.getvalue()
+
+    def restore(self, saved: bytes) -> None:
         # These bytes were written a moment ago, and may hold classes of the optimizer's own.
-        self.optimizer.load_state_dict(torch.load(io.BytesIO(file.getvalue()), weights_only=False))
+        self.optimizer.load_state_dict(torch.load(io.BytesIO(saved), weights_only=False))
+
+    def reload(self) -> None:
+        saved, self.optimizer = self.saved(), self.build()
+        self.restore(saved)
 
     def outputs(self) -> Reply:
         return {"parameters": {path: to_numpy(x) for path, x in self.parameters.items()}}
@@ -153,7 +159,7 @@ class TorchTarget(Wrapper):
 
     version = f"torch {torch.__version__}"
     RUN = TorchRun
-    FEATURES: ClassVar = {*FLOATS, *WITH_VIEWS, "changed-settings", "edited-parameters"}
+    FEATURES: ClassVar = {*FLOATS, *WITH_VIEWS, "changed-settings", "edited-parameters", "rollback"}
 
     def start(self, request: Request, keywords: Keywords) -> StatefulRun:
         return self.RUN(request, self.classes[request["rule"]], keywords, self.device)

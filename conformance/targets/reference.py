@@ -34,6 +34,12 @@ class ReferenceRun(Run):
         self.parameters, self.state = optimizer.step(self.parameters, downhill, self.state)
         return {path: g for path, g in gradients.items() if isinstance(g, np.ndarray)}
 
+    def saved(self) -> refopt.OptimizerState:
+        return self.state
+
+    def restore(self, saved: refopt.OptimizerState) -> None:
+        self.state = saved
+
     def change(self, settings: dict[str, Any]) -> None:
         self.optimizer = requests.optimizer_of(self.request)
 

@@ -25,6 +25,14 @@ class Run:
         """Save the state, and go on with a new optimizer that has loaded it."""
         raise NotImplementedError
 
+    def saved(self) -> Any:
+        """The state, in a form that no later step changes."""
+        raise NotImplementedError
+
+    def restore(self, saved: Any) -> None:
+        """Load that into the running optimizer. The parameters stay as they are."""
+        raise NotImplementedError
+
     def change(self, settings: dict[str, Any]) -> None:
         """Give the running optimizer these hyperparameters. `request` already has them."""
         raise NotImplementedError
@@ -39,10 +47,14 @@ class Run:
 
     def finish(self) -> Reply:
         """Take all steps, and return the reply."""
-        gradients = {}
+        gradients, kept = {}, None
         for step in self.request["steps"]:
             if step["reload"]:
                 self.reload()
+            if step.get("checkpoint") == "keep":
+                kept = self.saved()
+            if step.get("checkpoint") == "restore":
+                self.restore(kept)
             if "settings" in step:
                 self.request = with_settings(self.request, step["settings"])
                 self.change(step["settings"])
