@@ -60,6 +60,10 @@ def _stepped_twice(request: Request, tensor: Tensor, flat: Array, got: Array) ->
     """These elements if each step were applied to them twice, with its one step number or not."""
     given = [step["gradients"].get(tensor.name) for step in request["steps"]]
     is_plain = not request["clipping"] and all(isinstance(g, np.ndarray) for g in given)
+    is_plain &= all(
+        step.keys().isdisjoint(("settings", "parameters", "checkpoint"))
+        for step in request["steps"]
+    )
     if not is_plain or not rule_of(request).elementwise:
         return np.full(len(flat), np.nan)
 

@@ -53,7 +53,7 @@ class Run:
                 self.reload()
             if step.get("checkpoint") == "keep":
                 kept = self.saved()
-            if step.get("checkpoint") == "restore":
+            if step.get("checkpoint") == "restore" and kept is not None:
                 self.restore(kept)
             if "settings" in step:
                 self.request = with_settings(self.request, step["settings"])
