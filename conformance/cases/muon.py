@@ -87,6 +87,9 @@ def cases() -> list[Case]:
         r.case(
             "coefficients", "muon-coefficients-ignored", ns_coefficients=(15 / 8, -5 / 4, 3 / 8)
         ),
+        r.case(
+            "scale-of-adamw", "muon-scale-missing", shapes=[(5, 3), (3, 5), (2, 9)], scale="adamw"
+        ),
         r.case("no-lookahead", "muon-nesterov-forced", steps=3, nesterov=False),
         r.case(
             "weight-decay", "decay-ignored decay-of-the-other-kind", steps=2, weight_decay=1 / 2

@@ -11,7 +11,7 @@ from typing import Any
 
 from conformance.protocol.case import Case
 from conformance.suite.at_scale import singly
-from conformance.suite.in_practice import in_groups, with_feature
+from conformance.suite.in_practice import in_groups, nearly_equal_groups, with_feature
 from conformance.suite.recipes import Recipes, option_names
 
 SHAPE = (2, 3)
@@ -36,6 +36,35 @@ def rolled_back(make: Make) -> Case:
     return with_feature(case, "rollback")
 
 
+def crowd(make: Make, is_mixed: bool) -> Case:
+    """Tensors that come and go, among empty ones or of several dtypes, so that no two lists agree.
+
+    A launcher sorts tensors into lists, and must keep each one's count and flags beside it.
+    """
+    shapes = [SHAPE, SHAPE, (3, 2), SHAPE, (1, 9), (3, 2), SHAPE, (1, 1)]
+    if not is_mixed:
+        shapes[0] = shapes[3] = (0, 3)
+    name = "crowd-of-dtypes" if is_mixed else "crowd-with-empty"
+    case = make(name, "missing-gradient-as-zero", shapes=shapes, steps=4, rate=1)
+    request = case.request
+    for step, absent in zip(request["steps"], ((2, 5, 7), (1, 5), (0, 4), (6,)), strict=True):
+        step["gradients"] = {k: g for k, g in step["gradients"].items() if int(k[1:]) not in absent}
+    if not is_mixed:
+        return with_feature(with_feature(case, "missing-gradient"), "empty-tensor")
+    for arrays in (request["parameters"], *(step["gradients"] for step in request["steps"])):
+        arrays |= {k: arrays[k].astype("bfloat16") for k in ("w1", "w2", "w4") if k in arrays}
+    _move_only_at_the_end(case)
+    return replace(
+        case, needs=sorted([*case.needs, "missing-gradient", "mixed-dtypes", "bfloat16"])
+    )
+
+
+def _move_only_at_the_end(case: Case) -> None:
+    """No rounding of a 16-bit parameter is then carried from step to step."""
+    for step in case.request["steps"][:-1]:
+        step["learning_rate"] = 0.0
+
+
 def _situations(recipes: Recipes, make: Make) -> Iterator[Case]:
     yield paused(make)
     # Neither 16-bit type can count this far. A rate that falls with t would hide the step.
@@ -52,17 +81,27 @@ def _made(
     recipes: Recipes, prefix: str, name: str, catches: str, tensors: int = 1, **settings: Any
 ) -> Case:
     id = f"{prefix}-{name}".lstrip("-")
-    case = recipes.case(id, catches, shapes=[SHAPE] * tensors, **settings)
+    settings.setdefault("shapes", [SHAPE] * tensors)
+    case = recipes.case(id, catches, **settings)
     if case.dtype in SIXTEEN_BITS:
-        # The parameter moves only in the last step, so no rounding of it is carried along.
-        for step in case.request["steps"][:-1]:
-            step["learning_rate"] = 0.0
+        _move_only_at_the_end(case)
     return case
 
 
 def cases(recipes: Recipes, *options: dict[str, Any]) -> Iterator[Case]:
     """For a Euclidean rule, whose `options` are the settings worth combining."""
-    yield rolled_back(partial(_made, recipes, ""))
+    plain = partial(_made, recipes, "")
+    yield rolled_back(plain)
+    yield plain(
+        "reloaded-before-joining", "state-lost-on-load", tensors=3, steps=4, joins=3, reloads=2
+    )
+    grouped = plain("reloaded-groups", "state-lost-on-load", tensors=4, steps=3, reloads=2)
+    yield in_groups(recipes, grouped, {})
+    for chosen in ({}, *singly(options)):
+        own = replace(recipes, exaggerated=recipes.exaggerated | chosen)
+        name = option_names(chosen)
+        yield nearly_equal_groups(own, f"{name}-nearly-equal-groups".lstrip("-"))
+        yield from (crowd(partial(_made, own, name), is_mixed) for is_mixed in (False, True))
     for dtype in SIXTEEN_BITS:
         make = partial(_made, recipes, dtype, dtype=dtype, rate=1)
         yield from _situations(recipes, make)

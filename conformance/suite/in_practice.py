@@ -152,6 +152,25 @@ def groups(recipes: Recipes) -> Iterator[Case]:
     )
 
 
+def nearly_equal_groups(recipes: Recipes, name: str) -> Case:
+    """After the first group, each differs from it in one number or switch, as a cache may miss."""
+    own, defaults = recipes.exaggerated, recipes.kind().settings()
+    changes: list[dict[str, Any]] = []
+    for key, value in own.items():
+        other = _ranges_of(recipes).get(key, (defaults[key],) * 3)[2]
+        if isinstance(value, tuple):
+            changes += [{key: (other[0], value[1])}, {key: (value[0], other[1])}]
+        else:
+            changes += [{key: other}] + [{key: 0.0}] * (key == "weight_decay" and value > 0)
+    given = [(2.0, {}), *((1.0, change) for change in changes)]
+    case = recipes.case(name, "groups-ignored", shapes=[(2, 2)] * (len(given) + 1), steps=3)
+    groups = [
+        {"parameters": [f"w{number}"], "lr_scale": scale, "settings": settings}
+        for number, (scale, settings) in enumerate(given, 1)
+    ]
+    return with_feature(case, "groups", groups=refopt.into_item(groups))
+
+
 def changes(recipes: Recipes) -> Iterator[Case]:
     """Between two steps, a schedule changes hyperparameters, or the caller changes parameters."""
     decay: dict[str, Any] = {"weight_decay": 1 / 2}
