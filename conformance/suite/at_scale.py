@@ -26,6 +26,8 @@ BLOCKS += [1, 6, 96, 100, 384, 768, 1000, 1028, 3072, 6144]
 CHUNKS = [8192, 8193, 16_387, 32_767, 32_769, 65_535, 65_536, 65_537, 131_076, 262_145]
 # Several chunks and several blocks, each with a tail and without one.
 SOME = [33, 1024, 2051, 4096, 6144, 69_635]
+# More chunks than one launch takes, so that a launch ends inside a tensor that is not its first.
+LONG = [5, 300_001, 700_000, 7, 900_003, 800_000]
 MILLION = (1031, 1021)
 # Both orientations and a square, with a ragged last tile and without.
 TILED: list[Shape] = [(33, 70), (70, 33), (65, 65), (64, 256), (130, 515), (515, 130), (3, 4100)]
@@ -77,6 +79,7 @@ def elementwise(recipes: Recipes, *options: dict[str, Any]) -> Iterator[Case]:
     yield large(recipes, "block-edges", "tail-skipped", _vectors(BLOCKS), steps=3)
     yield large(recipes, "chunk-edges", "chunk-tail-skipped", _vectors(CHUNKS))
     yield large(recipes, "million", "long-tensor-cut-off", [(0, MILLION)])
+    yield large(recipes, "millions", "chunk-tail-skipped", _vectors(LONG), steps=1)
     yield large(recipes, "edges-step-10", "state-dropped", _vectors(SOME), t=10)
     yield large(recipes, "edges-reloaded", "state-lost-on-load", _vectors(SOME), reloads=1)
     for chosen in singly(options):

@@ -11,7 +11,13 @@ from typing import Any
 
 from conformance.protocol.case import Case
 from conformance.suite.at_scale import singly
-from conformance.suite.in_practice import in_groups, nearly_equal_groups, with_feature
+from conformance.suite.in_practice import (
+    in_groups,
+    nearly_equal_groups,
+    with_changed_settings,
+    with_edited_parameters,
+    with_feature,
+)
 from conformance.suite.recipes import Recipes, option_names
 
 SHAPE = (2, 3)
@@ -75,6 +81,11 @@ def _situations(recipes: Recipes, make: Make) -> Iterator[Case]:
     yield with_feature(reused, "reused-gradients", reuses_gradients=True)
     yield make("transposed", "parameter-layout", steps=2, transposed="parameters")
     yield rolled_back(make)
+    yield with_edited_parameters(make("edited", "edited-parameters-ignored", steps=3))
+    # Two situations can also meet, so one run has most of them.
+    late: dict[str, Any] = {"t": 4099, "reloads": 1, "transposed": "parameters", **steady}
+    eventful = make("eventful", "state-lost-on-load", tensors=2, steps=4, joins=2, **late)
+    yield with_edited_parameters(with_changed_settings(recipes, eventful))
 
 
 def _made(

@@ -1,6 +1,6 @@
 """The cases for how real programs call an optimizer, which every Euclidean rule gets."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -156,7 +156,9 @@ def nearly_equal_groups(recipes: Recipes, name: str) -> Case:
     """After the first group, each differs from it in one number or switch, as a cache may miss."""
     own, defaults = recipes.exaggerated, recipes.kind().settings()
     changes: list[dict[str, Any]] = []
-    for key, value in own.items():
+    # PyTorch reads the starting value of a sum from the constructor alone.
+    for key in [key for key in own if key != "initial_accumulator_value"]:
+        value = own[key]
         other = _ranges_of(recipes).get(key, (defaults[key],) * 3)[2]
         if isinstance(value, tuple):
             changes += [{key: (other[0], value[1])}, {key: (value[0], other[1])}]
@@ -171,19 +173,29 @@ def nearly_equal_groups(recipes: Recipes, name: str) -> Case:
     return with_feature(case, "groups", groups=refopt.into_item(groups))
 
 
+def with_changed_settings(recipes: Recipes, case: Case, names: Iterable[str] = ()) -> Case:
+    """Before its third step, a schedule changes these hyperparameters, or all but the decay."""
+    changed = set(names) or recipes.exaggerated.keys() - {"weight_decay"}
+    other = {k: ends[2] for k, ends in _ranges_of(recipes).items() if k in changed}
+    case.request["steps"][2]["settings"] = refopt.into_item(other)
+    return with_feature(case, "changed-settings")
+
+
+def with_edited_parameters(case: Case) -> Case:
+    """Before its third step, the caller gives the parameters other values."""
+    rng, parameters = generator(f"{case.id} again"), case.request["parameters"]
+    edited = {path: ordinary(rng, x.shape).astype(x.dtype) for path, x in parameters.items()}
+    case.request["steps"][2]["parameters"] = edited
+    return with_feature(case, "edited-parameters")
+
+
 def changes(recipes: Recipes) -> Iterator[Case]:
     """Between two steps, a schedule changes hyperparameters, or the caller changes parameters."""
-    decay: dict[str, Any] = {"weight_decay": 1 / 2}
-    for name, own in {"changed-settings": {}, "changed-weight-decay": decay}.items():
-        case = recipes.case(name, "changed-settings-ignored", steps=4, **own)
-        changed = own.keys() or recipes.exaggerated.keys() - {"weight_decay"}
-        other = {k: ends[2] for k, ends in _ranges_of(recipes).items() if k in changed}
-        case.request["steps"][2]["settings"] = refopt.into_item(other)
-        yield with_feature(case, "changed-settings")
-    case = recipes.case("edited-parameters", "edited-parameters-ignored", steps=4)
-    edited = ordinary(generator(case.id + " again"), recipes.shape).astype(case.dtype)
-    case.request["steps"][2]["parameters"] = {"w": edited}
-    yield with_feature(case, "edited-parameters")
+    make = partial(recipes.case, catches="changed-settings-ignored", steps=4)
+    yield with_changed_settings(recipes, make("changed-settings"))
+    decaying = make("changed-weight-decay", weight_decay=1 / 2)
+    yield with_changed_settings(recipes, decaying, ["weight_decay"])
+    yield with_edited_parameters(make("edited-parameters", catches="edited-parameters-ignored"))
 
 
 def maximizing(recipes: Recipes, *options: dict[str, Any]) -> Iterator[Case]:
