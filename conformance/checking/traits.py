@@ -124,7 +124,7 @@ def traits_in(case: Case) -> Iterator[Traits]:
     shared, shapes = _case_traits(case), shapes_of(case)
     request, earlier = case.request, list[tuple[int, ...]]()
     grouped = {name for group in request.get("groups", ()) for name in group["parameters"]}
-    alike = Counter(shapes.values())
+    alike, last = Counter(shapes.values()), next(reversed(shapes.values()))
     places: dict[str, int] = {}  # of the latest tensor of each unusual kind
     for position, (name, shape) in enumerate(shapes.items()):
         traits, size = Traits(dict(shared.facts), dict(shared.numbers)), math.prod(shape)
@@ -137,6 +137,7 @@ def traits_in(case: Case) -> Iterator[Traits]:
             "the tensor is in a group other than the first": name in grouped,
             "the tensor has no gradient in some step": is_idle,
             "another tensor has the same shape": alike[shape] > 1,
+            "the step's last tensor is empty": not math.prod(last),
             "the tensor is a scalar": not shape,
             "the tensor is empty": not size,
             **{f"the tensor comes after {kind}": True for kind in places},
