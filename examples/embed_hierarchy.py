@@ -1,10 +1,14 @@
-"""Embeds a hierarchy in the Poincaré ball, so that each node lies near its ancestors.
+"""Embeds a hierarchy in hyperbolic space, so that each node lies near its ancestors.
 
-Nickel and Kiela (2017), "Poincaré Embeddings for Learning Hierarchical Representations".
+Nickel and Kiela (2017), "Poincaré Embeddings for Learning Hierarchical Representations", and
+(2018), "Learning Continuous Hierarchies in the Lorentz Model of Hyperbolic Geometry".
+docs/hierarchies.md explains the method and where it differs from theirs.
 """
 
 import argparse
+import math
 import time
+from functools import partial
 from pathlib import Path
 
 import mlx.core as mx
@@ -14,42 +18,65 @@ from rich.progress import track
 
 import mlx_backend as optim
 from examples import hierarchies
+from examples.hierarchy_batches import Batcher, neighbourhoods
 from refopt.arrays import Array
 
 MAMMALS = Path(__file__).parent / "data" / "mammals.tsv"
-BALL = optim.PoincareBall()
+BALL, LORENTZ = optim.PoincareBall(), optim.Lorentz()
 
 
-def loss(points: mx.array, related: mx.array) -> mx.array:
-    """Column 0 is a node, column 1 an ancestor, and the rest strangers unless `related`."""
-    nearness = mx.where(related, -1e9, -BALL.distance(points[:, :1], points[:, 1:]))
-    return (mx.logsumexp(nearness, axis=1) - nearness[:, 0]).mean()
+def loss(
+    nearness: mx.array, is_negative: mx.array, ancestors: mx.array, is_pair: mx.array
+) -> mx.array:
+    """For each pair, the cross-entropy of picking the ancestor from among the node's negatives."""
+    negatives = mx.logsumexp(mx.where(is_negative, nearness, -1e9), axis=1, keepdims=True)
+    losses = mx.logaddexp(0, negatives - mx.take_along_axis(nearness, ancestors, axis=1))
+    return (losses * is_pair).sum()
 
 
 def train(hierarchy: hierarchies.Hierarchy, options: argparse.Namespace) -> Array:
-    """One point per node. Each step touches only the rows in its batch."""
-    rng, pairs, nodes = np.random.default_rng(options.seed), hierarchy.pairs, len(hierarchy.names)
+    """One point of the ball per node. Each step touches only the rows in its batch."""
+    rng, nodes = np.random.default_rng(options.seed), len(hierarchy.names)
+    on_lorentz = options.manifold == "lorentz"
+    manifold = LORENTZ if on_lorentz else BALL
+    start = mx.array(rng.uniform(-1e-3, 1e-3, (nodes, options.dim)))
     model = nn.Module()
-    model.points = mx.array(rng.uniform(-1e-3, 1e-3, (nodes, options.dim)))
-    optimizer = optim.RiemannianAdam(options.rate, manifold=BALL)
-    gradients = optim.value_and_row_grad(model, "points", mx.compile(loss))
-    known = pairs[:, 0].astype(np.int64) * nodes + pairs[:, 1]
-    degree = np.bincount(pairs[:, 1], minlength=nodes) ** 0.75
-    popular = rng.choice(nodes, 100 * nodes, p=degree / degree.sum())
+    model.points = BALL.to_lorentz(start) if on_lorentz else start
+    optimizer = optim.RiemannianAdam(options.rate, manifold=manifold)
+
+    def in_ball() -> Array:
+        return np.array(LORENTZ.to_ball(model.points) if on_lorentz else model.points)
+
+    def batch_loss(points: mx.array, temperature: mx.array, *matrices: mx.array) -> mx.array:
+        size = len(matrices[0])
+        distances = manifold.pairwise_distance(points[:size], points[size:])
+        return loss(-distances / temperature, *matrices)
+
+    # A compiled function can return arrays, but not the RowGradient that holds them.
+    @partial(mx.compile, inputs=model.state)
+    def gradient_of_rows(rows: mx.array, *arguments: mx.array) -> mx.array:
+        _, gradients = optim.value_and_row_grad(model, "points", batch_loss)(rows, *arguments)
+        return gradients["points"].values
+
+    batcher = Batcher(hierarchy.pairs, nodes, options.negatives, rng)
+    steps = min(math.ceil(len(hierarchy.pairs) / options.batch), nodes)
     for epoch in track(range(options.epochs), "Training"):
-        # A slow start against strangers with many descendants lays out the angles first.
-        burn_in = epoch < options.epochs / 20
-        optimizer.learning_rate = options.rate * (0.1 if burn_in else 1 - epoch / options.epochs)
-        for batch in np.array_split(rng.permutation(pairs), -(-len(pairs) // options.batch)):
-            strangers = rng.integers(len(popular), size=(len(batch), options.negatives))
-            rows = np.hstack([batch, popular[strangers] if burn_in else strangers % nodes])
-            keys = rows[:, :1] * nodes + rows[:, 1:]
-            related = known.take(np.searchsorted(known, keys), mode="clip") == keys
-            related |= rows[:, 1:] == rows[:, :1]
-            related[:, 0] = False
-            optimizer.update(model, gradients(mx.array(rows), mx.array(related))[1])
+        progress = (epoch + 0.5) / options.epochs
+        # A slow start lays out the directions while the points are still near the centre.
+        optimizer.learning_rate = options.rate * np.interp(progress, [0, 1 / 3, 1], [0, 1, 0])
+        # A low temperature ranks best, but from the start it can hold the points at the centre.
+        temperature = mx.array(options.temperature / 3**progress)
+        # A node's nearest negatives decide its rank, and a random batch seldom holds them.
+        if epoch % 3 == 2:
+            groups = neighbourhoods(in_ball(), steps, rng)
+        else:
+            groups = np.array_split(rng.permutation(nodes), steps)
+        for group in groups:
+            rows, *matrices = map(mx.array, batcher.batch(group))
+            gradient = optim.RowGradient(rows, gradient_of_rows(rows, temperature, *matrices))
+            optimizer.update(model, {"points": gradient})
             mx.async_eval(model.state, optimizer.state)
-    return np.array(model.points)
+    return in_ball()
 
 
 def evaluate(points: Array, pairs: Array) -> tuple[float, float]:
@@ -117,21 +144,34 @@ def main() -> None:
         help="rows of child and parent, or WordNet's data.noun",
     )
     parser.add_argument("--root", help="embed only this node and its descendants")
-    for name, default in {
-        "dim": 5,
-        "epochs": 400,
-        "batch": 256,
-        "negatives": 20,
-        "rate": 0.03,
-        "seed": 0,
-    }.items():
+    parser.add_argument(
+        "--manifold", choices=["ball", "lorentz"], default="ball", help="default: %(default)s"
+    )
+    positive = {
+        "dim": (5, "dimensions of the space"),
+        "epochs": (400, "passes over the pairs"),
+        "batch": (256, "pairs in a step, on average"),
+        "negatives": (20, "random nodes added to a batch's candidates"),
+        "rate": (0.05, "the learning rate at its peak"),
+        "temperature": (0.4, "divides the distances in the loss, and falls to a third"),
+    }
+    for name, (default, meaning) in positive.items():
         parser.add_argument(
-            f"--{name}", type=type(default), default=default, help="default: %(default)s"
+            f"--{name}", type=type(default), default=default, help=f"{meaning}; default: {default}"
         )
+    parser.add_argument("--seed", type=int, default=0, help="default: %(default)s")
     parser.add_argument("--plot", type=Path, metavar="FILE", help="with --dim 2, draw the disk")
+    parser.add_argument(
+        "--save", type=Path, metavar="FILE", help="write the names and the ball's points as .npz"
+    )
     options = parser.parse_args()
-    if min(options.dim, options.epochs, options.batch, options.negatives, options.rate) <= 0:
-        parser.error("--dim, --epochs, --batch, --negatives and --rate must be positive")
+    for name in positive:
+        if not 0 < vars(options)[name] < math.inf:
+            parser.error(f"--{name} must be positive and finite")
+    if options.seed < 0:
+        parser.error("--seed must not be negative")
+    if options.save and (options.save.suffix != ".npz" or not options.save.parent.is_dir()):
+        parser.error("--save needs a file that ends in .npz, in a folder that exists")
     if options.plot and (options.dim != 2 or not options.plot.parent.is_dir()):
         parser.error("--plot needs --dim 2, and a file in a folder that exists")
     try:
@@ -142,6 +182,8 @@ def main() -> None:
     start = time.perf_counter()
     points = train(hierarchy, options)
     seconds = time.perf_counter() - start
+    if options.save:
+        np.savez(options.save, names=hierarchy.names, points=points)
     precision, rank = evaluate(points, hierarchy.pairs)
     print(f"MAP {precision:.3f}, mean rank {rank:.2f}\ntrained in {seconds:.0f} s")
     if options.plot:
