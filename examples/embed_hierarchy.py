@@ -7,6 +7,7 @@ docs/hierarchies.md explains the method and where it differs from theirs.
 
 import argparse
 import math
+import sys
 import time
 from functools import partial
 from pathlib import Path
@@ -67,7 +68,8 @@ def train(hierarchy: hierarchies.Hierarchy, options: argparse.Namespace) -> Arra
         # A low temperature ranks best, but from the start it can hold the points at the centre.
         temperature = mx.array(options.temperature / 3**progress)
         # A node's nearest negatives decide its rank, and a random batch seldom holds them.
-        if epoch % 3 == 2:
+        # In few dimensions, though, batches of neighbours also hold the points at the centre.
+        if epoch % 3 == 2 and options.dim >= 5:
             groups = neighbourhoods(in_ball(), steps, rng)
         else:
             groups = np.array_split(rng.permutation(nodes), steps)
@@ -134,7 +136,7 @@ def draw(points: Array, hierarchy: hierarchies.Hierarchy, path: Path) -> None:
     figure.savefig(path, dpi=100)
 
 
-def main() -> None:
+def parse_options() -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument(
         "file",
@@ -152,32 +154,43 @@ def main() -> None:
         "epochs": (400, "passes over the pairs"),
         "batch": (256, "pairs in a step, on average"),
         "negatives": (20, "random nodes added to a batch's candidates"),
-        "rate": (0.05, "the learning rate at its peak"),
-        "temperature": (0.4, "divides the distances in the loss, and falls to a third"),
+        "rate": (0.07, "the learning rate at its peak"),
     }
     for name, (default, meaning) in positive.items():
         parser.add_argument(
             f"--{name}", type=type(default), default=default, help=f"{meaning}; default: {default}"
         )
+    parser.add_argument(
+        "--temperature",
+        type=float,
+        help="divides the distances in the loss, at the start; default: 2.5 / min(dim, 10)",
+    )
     parser.add_argument("--seed", type=int, default=0, help="default: %(default)s")
     parser.add_argument("--plot", type=Path, metavar="FILE", help="with --dim 2, draw the disk")
     parser.add_argument(
         "--save", type=Path, metavar="FILE", help="write the names and the ball's points as .npz"
     )
     options = parser.parse_args()
-    for name in positive:
-        if not 0 < vars(options)[name] < math.inf:
+    for name in [*positive, "temperature"]:
+        if (value := vars(options)[name]) is not None and not 0 < value < math.inf:
             parser.error(f"--{name} must be positive and finite")
+    options.temperature = options.temperature or 2.5 / min(options.dim, 10)
     if options.seed < 0:
         parser.error("--seed must not be negative")
     if options.save and (options.save.suffix != ".npz" or not options.save.parent.is_dir()):
         parser.error("--save needs a file that ends in .npz, in a folder that exists")
     if options.plot and (options.dim != 2 or not options.plot.parent.is_dir()):
         parser.error("--plot needs --dim 2, and a file in a folder that exists")
+    return options
+
+
+def main() -> None:
+    options = parse_options()
     try:
         hierarchy = hierarchies.read(options.file, options.root)
     except (OSError, ValueError) as error:
-        parser.exit(2, f"{error}\n")
+        print(error, file=sys.stderr)
+        sys.exit(2)
     print(f"{len(hierarchy.names):,} nodes, {len(hierarchy.pairs):,} pairs")
     start = time.perf_counter()
     points = train(hierarchy, options)

@@ -24,6 +24,12 @@ def test_principal_components_are_the_singular_vectors():
     assert len(distances) == 4 and max(distances) < 1e-3
 
 
+@pytest.mark.parametrize("manifold", ["ball", "lorentz"])
+def test_the_mammals_are_reconstructed(manifold):
+    [precision] = numbers(r"MAP (\S+),", run("examples.embed_hierarchy", "--manifold", manifold))
+    assert precision > 0.95
+
+
 @pytest.mark.parametrize(
     "words",
     [["examples.embed_hierarchy", "--dim", 2, "--epochs", 3], ["examples.learn_fft", "--steps", 9]],
