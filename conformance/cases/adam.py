@@ -4,7 +4,7 @@ import numpy as np
 
 import refopt
 from conformance.protocol.case import Case
-from conformance.suite import battery
+from conformance.suite import at_scale, battery
 from conformance.suite.mistakes import mistakes_in
 from conformance.suite.recipes import Recipes
 
@@ -103,4 +103,5 @@ def cases() -> list[Case]:
             g=[0, 1e-4, 1],
             omitted=["state"],
         ),
+        at_scale.huge(r),
     ]

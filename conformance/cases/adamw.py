@@ -3,7 +3,7 @@
 import refopt
 from conformance.cases.adam import LOUD
 from conformance.protocol.case import Case
-from conformance.suite import battery
+from conformance.suite import at_scale, battery
 from conformance.suite.mistakes import mistakes_in
 from conformance.suite.recipes import Recipes
 
@@ -28,4 +28,5 @@ def cases() -> list[Case]:
             steps=2,
         ),
         r.case("amsgrad", "adam-amsgrad-ignored", steps=12, amsgrad=True),
+        at_scale.huge(r),
     ]

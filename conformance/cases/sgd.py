@@ -2,7 +2,7 @@
 
 import refopt
 from conformance.protocol.case import Case
-from conformance.suite import battery
+from conformance.suite import at_scale, battery
 from conformance.suite.mistakes import mistakes_in
 from conformance.suite.recipes import Recipes
 
@@ -58,4 +58,5 @@ def cases() -> list[Case]:
             steps=3,
             weight_decay=1 / 2,
         ),
+        at_scale.huge(r),
     ]

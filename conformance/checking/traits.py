@@ -80,6 +80,7 @@ def _note_steps(traits: Traits, case: Case) -> None:
         "a hyperparameter changes between steps": any("settings" in step for step in steps),
         "the caller edits a parameter between steps": any("parameters" in step for step in steps),
         "the running optimizer loads an earlier state": any("checkpoint" in step for step in steps),
+        "a parameter gets new memory between steps": request.get("replaces_storage"),
         GROUPS: request.get("groups"),
         MAXIMIZE: request.get("maximize"),
         REUSE: request.get("reuses_gradients"),

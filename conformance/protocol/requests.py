@@ -14,7 +14,7 @@ LATER_SETTINGS = frozenset({"ns_coefficients", "plain_decay"})
 # Likewise for later features: of a request, of manifolds and their maps, and of rotary encoding.
 LATER_FEATURES = frozenset(
     {"groups", "maximize", "empty-tensor", "layout", "reused-gradients", "mixed-dtypes"}
-    | {"changed-settings", "edited-parameters", "rollback"}
+    | {"changed-settings", "edited-parameters", "replaced-storage", "rollback", "huge-lists"}
     | {"Grassmann", "Product", "LearnedCurvature"}
     | {"wide", "any-scale", "far-pairs", "tie-break", "huge-gradient"}
     | {"exp0", "log0", "mobius_add", "mobius_matvec", "to_lorentz", "to_ball"}

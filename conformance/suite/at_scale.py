@@ -27,7 +27,9 @@ CHUNKS = [8192, 8193, 16_387, 32_767, 32_769, 65_535, 65_536, 65_537, 131_076, 2
 # Several chunks and several blocks, each with a tail and without one.
 SOME = [33, 1024, 2051, 4096, 6144, 69_635]
 # More chunks than one launch takes, so that a launch ends inside a tensor that is not its first.
-LONG = [5, 300_001, 700_000, 7, 900_003, 800_000]
+LONG = [5, 300_001, 1_700_000, 7, 1_900_003, 1_500_000]
+# The same for the chunks of 65,536 elements, 320 to a launch, that PyTorch and Apex have.
+HUGE = [70_001, 12_000_000, 9_400_003]
 MILLION = (1031, 1021)
 # Both orientations and a square, with a ragged last tile and without.
 TILED: list[Shape] = [(33, 70), (70, 33), (65, 65), (64, 256), (130, 515), (515, 130), (3, 4100)]
@@ -79,7 +81,10 @@ def elementwise(recipes: Recipes, *options: dict[str, Any]) -> Iterator[Case]:
     yield large(recipes, "block-edges", "tail-skipped", _vectors(BLOCKS), steps=3)
     yield large(recipes, "chunk-edges", "chunk-tail-skipped", _vectors(CHUNKS))
     yield large(recipes, "million", "long-tensor-cut-off", [(0, MILLION)])
-    yield large(recipes, "millions", "chunk-tail-skipped", _vectors(LONG), steps=1)
+    yield large(
+        recipes, "millions", "chunk-tail-skipped", _vectors(LONG), steps=1, omitted=["state"]
+    )
+    yield _zero_blocks(recipes)
     yield large(recipes, "edges-step-10", "state-dropped", _vectors(SOME), t=10)
     yield large(recipes, "edges-reloaded", "state-lost-on-load", _vectors(SOME), reloads=1)
     for chosen in singly(options):
@@ -99,6 +104,20 @@ def elementwise(recipes: Recipes, *options: dict[str, Any]) -> Iterator[Case]:
     patterns = [(ENTRIES,)] * 2
     yield large(recipes, "hundred-late", "missing-gradient-as-zero", late, patterns, 3, joins=1)
     yield _mixed_dtypes(recipes)
+
+
+def huge(recipes: Recipes) -> Case:
+    """It takes a gigabyte, so only the rules that usually have a fused kernel get it."""
+    settings: dict[str, Any] = {"steps": 1, "omitted": ["state"], "needs": ["huge-lists"]}
+    return large(recipes, "twenty-million", "chunk-tail-skipped", _vectors(HUGE), **settings)
+
+
+def _zero_blocks(recipes: Recipes) -> Case:
+    """A quarter of each gradient is zero, as for the unused rows of an embedding."""
+    case = large(recipes, "zero-blocks", "chunk-tail-skipped", _vectors([*SOME, 300_001]), steps=3)
+    for band, step in enumerate(case.request["steps"]):
+        step["gradients"]["w"].reshape(BANDS, -1)[band] = 0
+    return case
 
 
 def singly(options: Sequence[dict[str, Any]]) -> Iterator[dict[str, Any]]:

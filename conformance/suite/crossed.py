@@ -124,3 +124,6 @@ def cases(recipes: Recipes, *options: dict[str, Any]) -> Iterator[Case]:
         yield make("float64", "float32-arithmetic", steps=3, dtype="float64")
         for dtype in SIXTEEN_BITS:
             yield make(dtype, "dtype-promoted", tensors=2, steps=3, dtype=dtype, rate=1)
+            yield make(
+                f"{dtype}-reloaded", "state-lost-on-load", steps=3, reloads=2, dtype=dtype, rate=1
+            )

@@ -196,6 +196,8 @@ def changes(recipes: Recipes) -> Iterator[Case]:
     decaying = make("changed-weight-decay", weight_decay=1 / 2)
     yield with_changed_settings(recipes, decaying, ["weight_decay"])
     yield with_edited_parameters(make("edited-parameters", catches="edited-parameters-ignored"))
+    moved = with_edited_parameters(make("replaced-storage", catches="edited-parameters-ignored"))
+    yield with_feature(moved, "replaced-storage", replaces_storage=True)
 
 
 def maximizing(recipes: Recipes, *options: dict[str, Any]) -> Iterator[Case]:

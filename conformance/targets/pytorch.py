@@ -17,6 +17,9 @@ from conformance.targets.target import CannotRunError, Target
 from conformance.targets.wrapper import WITH_VIEWS, Keywords, Make, Wrapper
 from refopt.arrays import FLOATS, Array, dtype_named
 
+# What a caller can do between two steps.
+INTERVENTIONS = {"changed-settings", "edited-parameters", "replaced-storage", "rollback"}
+
 
 def to_numpy(tensor: Any) -> Array:
     """A copy. Quantized state gives the values that it stands for."""
@@ -136,7 +139,10 @@ class TorchRun(StatefulRun):
     @torch.no_grad()
     def edit(self, parameters: dict[str, Array]) -> None:
         for path, x in parameters.items():
-            self.parameters[path].copy_(self.tensor(x))
+            if self.request.get("replaces_storage"):
+                self.parameters[path].data = self.tensor(x)
+            else:
+                self.parameters[path].copy_(self.tensor(x))
 
     def saved(self) -> bytes:
         torch.save(self.optimizer.state_dict(), file := io.BytesIO())
@@ -159,7 +165,7 @@ class TorchTarget(Wrapper):
 
     version = f"torch {torch.__version__}"
     RUN = TorchRun
-    FEATURES: ClassVar = {*FLOATS, *WITH_VIEWS, "changed-settings", "edited-parameters", "rollback"}
+    FEATURES: ClassVar = {*FLOATS, *WITH_VIEWS, *INTERVENTIONS, "huge-lists"}
 
     def start(self, request: Request, keywords: Keywords) -> StatefulRun:
         return self.RUN(request, self.classes[request["rule"]], keywords, self.device)

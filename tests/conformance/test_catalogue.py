@@ -9,7 +9,8 @@ from conformance.checking import runner
 from conformance.checking.diagnosis import diagnose
 from conformance.targets.reference import ReferenceTarget
 
-GOLDEN = runner.select()
+# Those of millions of elements are left to the slow tests.
+GOLDEN = [case for case in runner.select() if not case.id.endswith(("millions", "twenty-million"))]
 CATALOGUE = cases.catalogue()
 REFERENCE = ReferenceTarget()
 

@@ -44,13 +44,22 @@ class Impostor(ReferenceTarget):
 
 
 test_as_pytest_cases = as_test(
-    MLXTarget({"sgd": mlx.optimizers.SGD}, like="mlx"), "sgd/nesterov", "sgd/dampening"
+    MLXTarget({"sgd": mlx.optimizers.SGD}, like="mlx"), "sgd/nest*rov", "sgd/damp*ing"
 )
 
 
 def test_the_default_check_prints_the_device_and_writes_counts(tmp_path, capsys):
     status, text = command(
-        capsys, "check", "-k", "adam/*bfloat16", "--dtype", "bfloat16", "--json", tmp_path / "r"
+        capsys,
+        "check",
+        "-k",
+        "adam/*ges-*",
+        "-k",
+        "adam/bf*16",
+        "--dtype",
+        "bfloat16",
+        "--json",
+        tmp_path / "r",
     )
     report = json.loads((tmp_path / "r").read_text())
     assert status == 0 and f"mlx_backend (compiled) on {mx.default_device().type.name}" in text

@@ -16,6 +16,6 @@ def test_an_adapter_for_protocol_1_passes(like):
             return super().run(request)
 
     Earlier.like = like
-    results = runner.check(Earlier(), runner.select(["muon/*"], "float32"))
+    results = runner.check(Earlier(), runner.select(["muon/*step*", "muon/co*"], "float32"))
     others = {result.case.id: result.status for result in results if result.status != "passed"}
     assert others == {"muon/coefficients": "unsupported"} and len(results) > 10

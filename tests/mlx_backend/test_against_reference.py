@@ -13,7 +13,7 @@ from tests.mlx_backend.helpers import on
 
 # Each further target needs its own runs of g++, so those are among the slow tests.
 TARGETS = open_targets("mlx_backend")[:1]
-CASES = [case for case in runner.select() if not TARGETS[0].lacks(case)]
+CASES = [c for c in runner.select() if not TARGETS[0].lacks(c) and "huge-lists" not in c.needs]
 
 
 @pytest.mark.parametrize("subject", dict.fromkeys(case.subject for case in CASES))

@@ -1,9 +1,12 @@
 from dataclasses import replace
 
 from conformance import cases
+from conformance.checking import runner
 from conformance.suite import records
 from conformance.suite.tolerances import check_sharp, with_expectations
-from tests.conformance.test_catalogue import CATALOGUE, GOLDEN, diagnosed, pytestmark  # noqa: F401
+from tests.conformance.test_catalogue import CATALOGUE, REFERENCE, diagnosed, pytestmark  # noqa: F401
+
+GOLDEN = records.read()
 
 
 def test_the_golden_records_are_current():
@@ -14,6 +17,13 @@ def test_the_golden_records_are_current():
     for case in GOLDEN:
         check_sharp(case)
     assert [case.id for case in GOLDEN if not records.agrees(case, with_expectations(case))] == []
+
+
+def test_the_largest_cases_pass_the_reference_and_reject_their_mistake():
+    for case in runner.select(["*/millions", "*/twenty-million"]):
+        assert runner.check_case(REFERENCE, case).status == "passed"
+        with CATALOGUE[case.catches[0]].planted():
+            assert runner.check_case(REFERENCE, case).outputs
 
 
 def test_nine_mistakes_in_ten_are_named_first():
