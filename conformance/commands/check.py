@@ -36,10 +36,7 @@ def run(arguments: Namespace, console: Console) -> int:
     with targets_of(arguments) as targets:
         work = []
         for number, target in enumerate(targets):
-            own = cases
-            if target.sample and not (arguments.thorough or arguments.cases or arguments.dtype):
-                own = runner.select([*target.sample])
-                target.version += f", a sample of {len(own)} cases (--thorough runs all)"
+            own = runner.select([*target.sample]) if target.sample else cases
             work += [(number, case) for case in runner.cases_for(target, own)]
         if targets[0].compiles_slowly:
             done = check_in_parallel(partial(targets_of, arguments), work)

@@ -38,7 +38,7 @@ def parser() -> argparse.ArgumentParser:
     check.add_argument(
         "--thorough",
         action="store_true",
-        help="on a Linux CPU, run every case inside mx.compile too, and not only a sample",
+        help="on a Linux CPU, have mx.compile fuse the graph of every case, which takes minutes",
     )
     check.add_argument(
         "--min-coverage",

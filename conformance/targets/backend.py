@@ -2,7 +2,8 @@
 
 import sys
 import tempfile
-from contextlib import nullcontext
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext
 from pathlib import Path
 from typing import Any
 
@@ -123,8 +124,16 @@ class BackendTarget(Target):
         self.name = f"mlx_backend ({'compiled' if compiled else 'eager'})"
         self.compiled = compiled
         self.compiles_slowly = sys.platform == "linux" and self.place == mx.cpu  # it calls g++
-        if self.compiles_slowly and compiled:  # there MLX needs half a second for each fused kernel
+        self.fuses = True
+
+    def hasten(self) -> None:
+        """On a Linux CPU, MLX has g++ compile each kernel that it fuses, in half a second."""
+        if self.compiles_slowly and self.compiled:
             self.sample = SAMPLE
+            self.version += ", one run of each rule (--thorough runs all cases)"
+        elif self.compiles_slowly and self.kernels.launcher is not SIMULATOR:
+            self.fuses = False
+            self.version += "; other graphs run unfused (--thorough fuses them)"
 
     def lacks(self, case: Case) -> list[str]:
         return [need for need in case.needs if need in ("float64", "maximize")]
@@ -132,10 +141,23 @@ class BackendTarget(Target):
     def run(self, request: Request) -> Reply:
         products = nullcontext() if request.get("function") in EXACT_MAPS else full_products()
         # Training would go on without a kernel that fails its self-check. Here that is a failure.
-        with mx.stream(self.place), acting_as(self.kernels._replace(strict=True)), products:
+        strict, fusion = (
+            self.kernels._replace(strict=True),
+            nullcontext() if self.fuses else _unfused(),
+        )
+        with mx.stream(self.place), acting_as(strict), products, fusion:
             if request["kind"] == "call":
                 return answer_call(request, mlx_backend, mlx_backend, from_numpy, to_numpy)
             return BackendRun(request, self.compiled).finish()
+
+
+@contextmanager
+def _unfused() -> Iterator[None]:
+    mx.disable_compile()
+    try:
+        yield
+    finally:
+        mx.enable_compile()
 
 
 def targets(device: str | None) -> list[Target]:

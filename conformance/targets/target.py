@@ -27,7 +27,7 @@ class Target:
             such a file holds. A table may be a `Declaration`. See docs/declarations.md.
         reads_names: Which of a declaration's "arguments" and "moments" it acts on.
         own_defaults: Have a wrapper pass only the settings that a case chose.
-        sample: Patterns over ids. If it has any, a check that is not thorough runs only those.
+        sample: Patterns over ids. If `hasten` has set any, the check runs only those cases.
         compiles_slowly: Have `refopt check` spread the subjects over several processes.
         supports: For each subject, such as "Adam", its features. "*" stands for all of either,
             except the `LATER_SETTINGS` and `LATER_FEATURES`.
@@ -49,6 +49,9 @@ class Target:
     def run(self, request: Request) -> Reply:
         """Answer one request, as docs/protocol.md says. Arrays are NumPy's."""
         raise NotImplementedError
+
+    def hasten(self) -> None:
+        """Leave out what is slow and adds little, and say so in `version`."""
 
     def close(self) -> None:
         """Release what the target holds."""
