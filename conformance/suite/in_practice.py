@@ -195,6 +195,10 @@ def changes(recipes: Recipes) -> Iterator[Case]:
     yield with_changed_settings(recipes, make("changed-settings"))
     decaying = make("changed-weight-decay", weight_decay=1 / 2)
     yield with_changed_settings(recipes, decaying, ["weight_decay"])
+    if pair := recipes.exaggerated.get("betas"):
+        second = make("changed-second-beta")
+        second.request["steps"][2]["settings"] = {"betas": [pair[0], RANGES["betas"][2][1]]}
+        yield with_feature(second, "changed-settings")
     yield with_edited_parameters(make("edited-parameters", catches="edited-parameters-ignored"))
     moved = with_edited_parameters(make("replaced-storage", catches="edited-parameters-ignored"))
     yield with_feature(moved, "replaced-storage", replaces_storage=True)
