@@ -15,8 +15,14 @@ MISTAKES = mistakes_in(
     (
         "adam-eps-under-root",
         "eps is under the square root.",
-        "np.sqrt(v_hat) + eps",
-        "np.sqrt(v_hat + eps)",
+        "guard(np.sqrt(v_hat), eps)",
+        "np.sqrt(guard(v_hat, eps))",
+    ),
+    (
+        "adam-eps-floor-confused",
+        "eps is a floor under the root where it should be added, or the reverse.",
+        "if self.eps_as_floor",
+        "if not self.eps_as_floor",
     ),
     (
         "adam-eps-misplaced",
@@ -75,6 +81,7 @@ def cases() -> list[Case]:
             r, {"amsgrad": True, "weight_decay": 1 / 2}, {"lr_decay": 1 / 2, "weight_decay": 1 / 2}
         ),
         r.case("eps", "adam-eps-under-root adam-eps-misplaced", steps=2),
+        r.case("eps-as-floor", "adam-eps-floor-confused", steps=3, eps=3 / 4, eps_as_floor=True),
         r.case(
             "bias-correction",
             "t-off-by-one adam-uncorrected adam-m-uncorrected adam-v-uncorrected adam-correction-outside-root adam-correction-frozen",

@@ -22,6 +22,12 @@ MISTAKES = [
             "lr *",
         ),
         (
+            "muon-scale-forced",
+            'The step is scaled although scale is "none".',
+            "'none': 1",
+            "'none': max(1, rows / columns)",
+        ),
+        (
             "muon-nesterov-ignored",
             "The Nesterov switch has no effect.",
             "if self.nesterov",
@@ -90,6 +96,7 @@ def cases() -> list[Case]:
         r.case(
             "scale-of-adamw", "muon-scale-missing", shapes=[(5, 3), (3, 5), (2, 9)], scale="adamw"
         ),
+        r.case("unscaled", "muon-scale-forced", shapes=[(5, 3)], scale="none", needs=["unscaled"]),
         r.case("no-lookahead", "muon-nesterov-forced", steps=3, nesterov=False),
         r.case(
             "weight-decay", "decay-ignored decay-of-the-other-kind", steps=2, weight_decay=1 / 2

@@ -53,6 +53,28 @@ MISTAKES = mistakes_in(
         "self.momentum * b + d",
         "self.momentum * b + g",
     ),
+    (
+        "rmsprop-eps-floor-confused",
+        "eps is a floor where it should be added, or the reverse.",
+        "if self.eps_as_floor",
+        "if not self.eps_as_floor",
+    ),
+    (
+        "rmsprop-correction-confused",
+        "The averages are bias-corrected where they should not be, or the reverse.",
+        "if self.bias_correction",
+        "if not self.bias_correction",
+    ),
+    ("rmsprop-mean-uncorrected", "Only the mean square is bias-corrected.", "a / c", "a"),
+)
+MISTAKES += mistakes_in(
+    refopt.RMSprop.init,
+    (
+        "rmsprop-start-ignored",
+        "The mean square starts at zero whatever initial_accumulator_value is.",
+        "self.initial_accumulator_value",
+        "0",
+    ),
 )
 
 
@@ -77,6 +99,24 @@ def cases() -> list[Case]:
         r.case(
             "average", "rmsprop-eps-misplaced rmsprop-alpha-reversed rmsprop-stale-average", steps=3
         ),
+        r.case("eps-as-floor", "rmsprop-eps-floor-confused", steps=3, eps=3 / 8, eps_as_floor=True),
+        r.case(
+            "eps-as-floor-inside-root",
+            "rmsprop-eps-floor-confused",
+            steps=3,
+            eps=1 / 8,
+            eps_as_floor=True,
+            eps_inside_root=True,
+        ),
+        r.case("bias-correction", "rmsprop-correction-confused", steps=3, bias_correction=True),
+        r.case(
+            "bias-correction-centered",
+            "rmsprop-mean-uncorrected",
+            t=4,
+            bias_correction=True,
+            centered=True,
+        ),
+        r.case("initial-average", "rmsprop-start-ignored", steps=2, initial_accumulator_value=1.0),
         r.case("centered", "rmsprop-not-centered rmsprop-mean-not-squared", steps=3, centered=True),
         r.case(
             "momentum",

@@ -8,13 +8,21 @@ from conformance.protocol.case import Request
 from refopt.configuration import Configuration
 from refopt.rule import rule_named
 
-# Settings that are younger than protocol 1. An adapter need not know them, so it is sent one only
-# in a case that changes it, and such a case only if it declares the setting by name.
-LATER_SETTINGS = frozenset({"ns_coefficients", "plain_decay"})
+# Settings that are younger than protocol 1, each with the rules that it is new to. An adapter need
+# not know them, so it is sent one only in a case that changes it, and such a case only if it
+# declares the setting by name.
+LATER_SETTINGS = {
+    "ns_coefficients": {"Muon"},
+    "plain_decay": {"RiemannianSGD", "RiemannianAdam", "RiemannianAdagrad"},
+    "eps_as_floor": {"Adam", "AdamW", "RMSprop"},
+    "bias_correction": {"RMSprop"},
+    "initial_accumulator_value": {"RMSprop"},
+}
 # Likewise for later features: of a request, of manifolds and their maps, and of rotary encoding.
 LATER_FEATURES = frozenset(
     {"groups", "maximize", "empty-tensor", "layout", "reused-gradients", "mixed-dtypes"}
     | {"changed-settings", "edited-parameters", "replaced-storage", "rollback", "huge-lists"}
+    | {"unscaled"}
     | {"Grassmann", "Product", "LearnedCurvature"}
     | {"wide", "any-scale", "far-pairs", "tie-break", "huge-gradient"}
     | {"exp0", "log0", "mobius_add", "mobius_matvec", "to_lorentz", "to_ball"}
@@ -23,9 +31,15 @@ LATER_FEATURES = frozenset(
 )
 
 
+def later_settings(subject: str) -> set[str]:
+    """The `LATER_SETTINGS` of one rule."""
+    return {name for name, rules in LATER_SETTINGS.items() if subject in rules}
+
+
 def settings_of(configuration: Configuration) -> dict[str, Any]:
     """Every field as plain data, except later settings that are at their defaults."""
-    left_out = {"type", "dialect"} | (LATER_SETTINGS - configuration.non_defaults().keys())
+    later = later_settings(type(configuration).__name__)
+    left_out = {"type", "dialect"} | (later - configuration.non_defaults().keys())
     fields = refopt.into_item(configuration)
     return {name: value for name, value in fields.items() if name not in left_out}
 

@@ -8,7 +8,7 @@ import numpy as np
 
 import refopt
 from conformance.protocol.case import Case
-from conformance.protocol.requests import in_dialect
+from conformance.protocol.requests import in_dialect, later_settings
 from conformance.suite import at_scale, crossed, in_practice
 from conformance.suite.recipes import Recipes, generator, option_names, ordinary
 from refopt.arrays import Shape
@@ -172,7 +172,8 @@ def standard(recipes: Recipes, *options: dict[str, Any], matrices: bool = False)
     )
     cases += noisy_runs(recipes, shapes, {}, *options, needs=["any-rank"])
     own = recipes.kind().settings().items() - refopt.Rule().settings().items()
-    flipped = {name: not value for name, value in own if isinstance(value, bool)}
+    later = later_settings(recipes.kind.__name__)
+    flipped = {k: not value for k, value in own if isinstance(value, bool) and k not in later}
     variants = {"all-options": everything, "all-switches": everything | flipped}
     for name, chosen in variants.items():
         if chosen not in options:

@@ -7,7 +7,7 @@ from dataclasses import replace
 from conformance.protocol.case import Case, Reply, Request
 from conformance.protocol.declaration import Declaration
 from conformance.protocol.declaring import OTHERS, Declarations, Declared, read_declarations
-from conformance.protocol.requests import LATER_FEATURES, LATER_SETTINGS
+from conformance.protocol.requests import LATER_FEATURES, later_settings
 
 
 class CannotRunError(Exception):
@@ -104,7 +104,7 @@ class Target:
         """Whether the target has this feature for this subject."""
         features = self.supports.get(subject, self.supports.get("*", ()))
         return feature in features or (
-            "*" in features and feature not in LATER_SETTINGS | LATER_FEATURES
+            "*" in features and feature not in later_settings(subject) | LATER_FEATURES
         )
 
     def remarks(self, subject: str) -> list[str]:

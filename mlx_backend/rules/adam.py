@@ -41,7 +41,8 @@ class AdamUpdate(Update):
             )
         elif rule.amsgrad:
             v = state.put("max_exp_avg_sq", mx.maximum(state["max_exp_avg_sq"], v))
-        return coef.keep * x - coef.rate * m / (floored_root(v) + coef.eps)
+        guard = mx.maximum if rule.eps_as_floor else mx.add
+        return coef.keep * x - coef.rate * m / guard(floored_root(v), coef.eps)
 
 
 class Adam(RuleOptimizer):
@@ -63,5 +64,6 @@ class Adam(RuleOptimizer):
         decoupled_decay: bool = False,
         eps_hat: bool = False,
         max_after_correction: bool = False,
+        eps_as_floor: bool = False,
         **shared: Unpack[Shared],
     ) -> None: ...

@@ -27,5 +27,6 @@ class AdamW(Adam):
         decoupled_decay: bool = True,
         eps_hat: bool = False,
         max_after_correction: bool = False,
+        eps_as_floor: bool = False,
         **shared: Unpack[Shared],
     ) -> None: ...

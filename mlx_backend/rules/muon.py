@@ -61,7 +61,7 @@ class MuonUpdate(Update):
         o = _normalized(_in_blocks(d.reshape(-1, rows, columns)), coef.eps, rule.eps_as_floor)
         o = _newton_schulz(o, coef, rule.ns_steps, tall=rows > columns)
         o = _from_blocks(o, rows, columns).reshape(x.shape)
-        aspect = {"rows": rows / columns, "columns": columns / rows, "adamw": 0}[rule.scale]
+        aspect = {"rows": rows / columns, "columns": columns / rows, "none": 1}.get(rule.scale)
         gain = math.sqrt(max(1, aspect) if aspect else max(rows, columns) / 25)
         return coef.keep * x - fusion_barrier(coef.rate * kernel_input(gain)) * o
 
@@ -82,7 +82,7 @@ class Muon(RuleOptimizer):
         *,
         ns_coefficients: Sequence[Number] = (3.4445, -4.775, 2.0315),
         eps: Number = 1e-7,
-        scale: Literal["rows", "columns", "adamw"] = "rows",
+        scale: Literal["rows", "columns", "adamw", "none"] = "rows",
         decoupled_decay: bool = True,
         average_gradients: bool = True,
         bias_correction: bool = False,

@@ -12,6 +12,7 @@ from mlx_backend.optimizers.signatures import Shared, declared
 from mlx_backend.rules.coefficients import (
     accelerated,
     average,
+    bias_correction,
     places_of_rate,
     velocity,
     weight_decay,
@@ -25,14 +26,19 @@ from mlx_backend.state.numbers import Numbers
 @implements(refopt.RMSprop)
 class RMSpropUpdate(Update):
     SWITCHES = ("momentum",)
+    FIXED = ("initial_accumulator_value",)
 
     @staticmethod
     def coefficients(rule: refopt.RMSprop, numbers: Numbers, lr: mx.array, t: mx.array) -> Scalars:
         inside, outside = places_of_rate(rule, numbers, lr)
+        correction = (
+            {"unbias": 1 / bias_correction(numbers.alpha, t)} if rule.bias_correction else {}
+        )
         return {
             **weight_decay(rule, numbers, lr),
             **average("alpha", numbers.alpha),
             **velocity(numbers.momentum, inside, None),
+            **correction,
             "eps": numbers.eps,
             "rate": outside,
         }
@@ -45,8 +51,14 @@ class RMSpropUpdate(Update):
         w = state.put("square_avg", coef.alpha * state["square_avg"] + coef.alpha_rest * g * g)
         if rule.centered:
             a = state.put("grad_avg", coef.alpha * state["grad_avg"] + coef.alpha_rest * g)
-            w = mx.maximum(w - a * a, 0)
-        divisor = floored_root(w + coef.eps) if rule.eps_inside_root else floored_root(w) + coef.eps
+            w = mx.maximum(w - (coef.unbias * a if rule.bias_correction else a) * a, 0)
+        if rule.bias_correction:
+            w = coef.unbias * w
+        guard = mx.maximum if rule.eps_as_floor else mx.add
+        if rule.eps_inside_root:
+            divisor = floored_root(guard(w, coef.eps))
+        else:
+            divisor = guard(floored_root(w), coef.eps)
         if not rule.momentum:
             return coef.keep * x - coef.rate * g / divisor
         b, d = accelerated(coef, state["velocity"], g / divisor)
@@ -72,5 +84,8 @@ class RMSprop(RuleOptimizer):
         decoupled_decay: bool = False,
         eps_inside_root: bool = False,
         lr_in_buffer: bool = False,
+        eps_as_floor: bool = False,
+        bias_correction: bool = False,
+        initial_accumulator_value: float = 0.0,
         **shared: Unpack[Shared],
     ) -> None: ...

@@ -43,6 +43,7 @@ class Adam(Rule[AdamState]):
         decoupled_decay: Shrink the parameter instead of adding to the gradient.
         eps_hat: Add eps before v is corrected, which is to use eps / √c2.
         max_after_correction: With amsgrad, keep the largest v_hat instead of the largest v.
+        eps_as_floor: Divide by max(√v_hat, eps).
 
     >>> rule, x = Adam(0.1), np.array([1.0, 1.0])
     >>> rule.step(x, np.array([3.0, -500.0]), rule.init(x))[0]  # m_hat = g, v_hat = g²
@@ -59,6 +60,7 @@ class Adam(Rule[AdamState]):
     decoupled_decay: bool = False
     eps_hat: bool = False
     max_after_correction: bool = False
+    eps_as_floor: bool = False
 
     def init(self, x: Array) -> AdamState:
         """All averages start at zero."""
@@ -90,7 +92,8 @@ class Adam(Rule[AdamState]):
             v_max = np.maximum(v_max, v)
             v_hat = v_max / c2
         eps = self.eps / np.sqrt(c2) if self.eps_hat else self.eps
-        x = x - lr * m_hat / floored(np.sqrt(v_hat) + eps)
+        guard = np.maximum if self.eps_as_floor else np.add
+        x = x - lr * m_hat / floored(guard(np.sqrt(v_hat), eps))
         return x, AdamState(t, exp_avg=m, exp_avg_sq=v, max_exp_avg_sq=v_max)
 
     DIALECTS: ClassVar[Dialects] = {

@@ -43,8 +43,8 @@ class Muon(Rule[MuonState]):
         ns_steps: The number of Newton–Schulz iterations.
         ns_coefficients: a, b and c of the polynomial that each iteration applies.
         eps: Keeps the norm that d is divided by away from zero.
-        scale: k is √max(1, rows / columns) for "rows", the reverse for "columns", and
-            0.2 · √max(rows, columns) for "adamw", which gives steps of AdamW's size.
+        scale: k is √max(1, rows / columns) for "rows", the reverse for "columns", 1 for "none",
+            and 0.2 · √max(rows, columns) for "adamw", which gives steps of AdamW's size.
         decoupled_decay: Shrink the parameter instead of adding to the gradient.
         average_gradients: Without it, w = 1.
         bias_correction: Correct m and g in d as Adam would.
@@ -62,7 +62,7 @@ class Muon(Rule[MuonState]):
     _: KW_ONLY
     ns_coefficients: tuple[Finite, Finite, Finite] = (3.4445, -4.775, 2.0315)
     eps: Positive = 1e-7
-    scale: Literal["rows", "columns", "adamw"] = "rows"
+    scale: Literal["rows", "columns", "adamw", "none"] = "rows"
     decoupled_decay: bool = True
     average_gradients: bool = True
     bias_correction: bool = False
@@ -92,7 +92,7 @@ class Muon(Rule[MuonState]):
             return x - lr * d, MuonState(t, velocity=m)
         o = self.orthogonalize(d.reshape(len(d), -1))
         rows, columns = o.shape
-        squares = {"rows": max(1, rows / columns), "columns": max(1, columns / rows)}
+        squares = {"rows": max(1, rows / columns), "columns": max(1, columns / rows), "none": 1}
         k = math.sqrt(0.04 * max(rows, columns) if self.scale == "adamw" else squares[self.scale])
         x = x - lr * k * o.reshape(x.shape)
         return x, MuonState(t, velocity=m)

@@ -12,7 +12,7 @@ from typing import ClassVar
 
 import numpy as np
 
-from refopt.arrays import Array, FirstMoment, SecondMoment, floored, zeros
+from refopt.arrays import Array, FirstMoment, SecondMoment, filled, floored, zeros
 from refopt.configuration import Dialects
 from refopt.rule import Rule
 from refopt.rules.weight_decay import decay
@@ -42,6 +42,9 @@ class RMSprop(Rule[RMSpropState]):
         decoupled_decay: Shrink the parameter instead of adding to the gradient.
         eps_inside_root: Divide by √(w + eps).
         lr_in_buffer: Keep the rate inside the velocity. This shows when the rate changes.
+        eps_as_floor: Take the larger of eps and the root, or of eps and w, instead of their sum.
+        bias_correction: Divide s and a by 1 − alpha^t where w is made from them, as Adam would.
+        initial_accumulator_value: Where s starts.
 
     >>> rule, x = RMSprop(0.1, alpha=0.75, eps=0), np.array([1.0])
     >>> rule.step(x, np.array([4.0]), rule.init(x))[0]  # s = 4, d = 4 / 2
@@ -58,6 +61,9 @@ class RMSprop(Rule[RMSpropState]):
     decoupled_decay: bool = False
     eps_inside_root: bool = False
     lr_in_buffer: bool = False
+    eps_as_floor: bool = False
+    bias_correction: bool = False
+    initial_accumulator_value: NonNegative = 0.0
 
     OPTIONAL_MOMENTS = ("velocity",)
 
@@ -67,9 +73,9 @@ class RMSprop(Rule[RMSpropState]):
             raise ValueError("RMSprop: centered subtracts two moments, so it needs float32 state")
 
     def init(self, x: Array) -> RMSpropState:
-        """All averages start at zero."""
+        """s starts at `initial_accumulator_value`, and the others at zero."""
         return RMSpropState(
-            square_avg=zeros(x.shape),
+            square_avg=filled(x.shape, self.initial_accumulator_value),
             grad_avg=zeros(x.shape) if self.centered else None,
             velocity=zeros(x.shape) if self.momentum else None,
         )
@@ -92,7 +98,11 @@ class RMSprop(Rule[RMSpropState]):
         if a is not None:
             a = alpha * a + (1 - alpha) * g
             w = np.maximum(s - a * a, 0)
-        d = g / floored(np.sqrt(w + eps) if self.eps_inside_root else np.sqrt(w) + eps)
+        if self.bias_correction:
+            c = 1 - alpha**t
+            w = s / c if a is None else np.maximum(s / c - (a / c) ** 2, 0)
+        guard = np.maximum if self.eps_as_floor else np.add
+        d = g / floored(np.sqrt(guard(w, eps)) if self.eps_inside_root else guard(np.sqrt(w), eps))
         if self.lr_in_buffer:
             d, lr = lr * d, 1.0
         if b is not None and self.momentum:

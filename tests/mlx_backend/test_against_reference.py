@@ -73,3 +73,25 @@ def test_a_stack_of_matrices_steps_as_each_would_alone(rule):
         np.testing.assert_allclose(
             together[path], getattr(optim, rule)(0.1).apply_gradients(x * x, x), atol=1e-5
         )
+
+
+@pytest.mark.parametrize("device", ["cpu", "graph"])
+@pytest.mark.parametrize(
+    ("rule", "switches"),
+    [
+        ("AdamW", {"amsgrad": True, "max_after_correction": True}),
+        ("AdamW", {"eps_hat": True, "betas": (0.5, 0.5)}),
+        ("RMSprop", {"bias_correction": True, "initial_accumulator_value": 1.0, "alpha": 0.25}),
+        ("RMSprop", {"bias_correction": True, "centered": True, "eps_inside_root": True}),
+    ],
+)
+def test_a_floor_for_eps_goes_with_the_other_switches(device, rule, switches):
+    chosen = {"learning_rate": 0.25, "eps": 1.0, "eps_as_floor": True} | switches
+    reference, optimizer = getattr(refopt, rule)(**chosen), getattr(optim, rule)(**chosen)
+    expected = np.ones(32)
+    state, got = reference.init(expected), mx.ones(32)
+    for gradient in 2 * np.random.default_rng(0).standard_normal((4, 32), np.float32):
+        expected, state = reference.step(expected, gradient.astype(float), state)
+        with on(device):
+            got = optimizer.apply_gradients(mx.array(gradient), got)
+    np.testing.assert_allclose(got, expected, atol=2e-5)
