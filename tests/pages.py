@@ -21,7 +21,9 @@ def run_page(page):
         if language == "python":
             exec(code, namespace)
         elif language == "pycon":
-            test = doctest.DocTestParser().get_doctest(code, namespace, page.name, None, 0)
+            # A traceback may pass through an earlier block, which doctest knows by its name.
+            block = f"{page.name} at character {text.index(code)}"
+            test = doctest.DocTestParser().get_doctest(code, namespace, block, None, 0)
             assert not doctest.DocTestRunner().run(test, clear_globs=False).failed
             namespace = test.globs
         elif language == "sh":
@@ -31,4 +33,6 @@ def run_page(page):
             # The README's shell commands are the ones that CI itself runs.
             scripts = [ROOT / ".ci/run", ROOT / ".github/workflows/tests.yml"]
             ci = "".join(script.read_text() for script in scripts)
-            assert language in ("text", "toml") or all(line in ci for line in code.splitlines())
+            assert language in ("text", "toml", "js") or all(
+                line in ci for line in code.splitlines()
+            )

@@ -10,10 +10,11 @@ from docs.generate import rendered
 from tests.pages import PAGES, ROOT, run_page
 
 every_page = pytest.mark.parametrize("page", PAGES, ids=lambda page: str(page.relative_to(ROOT)))
+NEED_OTHER_LIBRARIES = ("peers.md", "from-pytorch.md")
 
 
 @pytest.mark.parametrize(
-    "page", [p for p in PAGES if p.name != "peers.md"], ids=lambda page: page.stem
+    "page", [p for p in PAGES if p.name not in NEED_OTHER_LIBRARIES], ids=lambda page: page.stem
 )
 def test_the_code_runs(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)

@@ -1,7 +1,5 @@
 """Every failure of a peer has one of the causes that docs/peers.md shows, and each still occurs."""
 
-import fnmatch
-
 import pytest
 import torch
 
@@ -10,47 +8,86 @@ from conformance.checking.diagnosis import diagnose
 from conformance.identifying.identify import identify
 from conformance.targets import open_targets
 from conformance.targets.pytorch import TorchTarget
+from tests.causes import EMPTY, FLOAT16, OVERFLOW, VARIANCE, assert_traced
 from tests.pages import ROOT, run_page
 
-EVERYONE = ["*float16*", "*clipping/huge"]
+HALF = {FLOAT16: ["/float16-extremes", "/float16-zero-gradient"]}
+NORM = {OVERFLOW: ["clipping/huge"]}
+CENTERED = {VARIANCE: ["rmsprop/negative-variance"]}
 CAUSES = {
-    "torch": [
-        *EVERYONE,
-        "*fused*transposed-*",
-        "*fused*sgd/late-parameter",
-        "*muon/*",
-        "*foreach*sgd/nesterov",
-        "*rmsprop/negative-variance",
-    ],
-    "optax": [*EVERYONE, "*adafactor/float64"],
-    "keras": [*EVERYONE, "*rmsprop/negative-variance"],
-    "mlx.optimizers": [*EVERYONE, "*muon/convolution", "*muon/ranks", "*muon/rough*"],
-    "geoopt": [
-        "*riemannian-sgd/*",
-        "*adam/lorentz/*",
-        "*weight-decay",
-        "*: lorentz/transport",
-        "*: lorentz/log",
-        "*far-out",
-        "*near-rim",
-        "*nearby",
-    ],
-}
-FINDINGS = {
-    "torch": ("torch (fused)", "sgd/bfloat16"),
-    "mlx.optimizers": ("mlx.optimizers", "adam/float16-zero-gradient"),
-    "geoopt": ("geoopt", "riemannian-sgd/sphere/momentum"),
+    "torch": {
+        **HALF,
+        **NORM,
+        **CENTERED,
+        EMPTY: ["adafactor/*-empty"],
+        "PyTorch's fused SGD skips whole blocks": [
+            "(fused): sgd/*float16",
+            "(fused): sgd/mixed-dtypes",
+            "(fused): clipping/bfloat16",
+        ],
+        "PyTorch's fused kernels ignore strides": [
+            "(fused): *transposed*",
+            "(fused): */channels-last-*",
+            "(fused): */strided-*",
+        ],
+        "PyTorch's fused SGD fails when a parameter joins late": [
+            "(fused): sgd/*late*",
+            "(fused): sgd/*crowd-*",
+            "(fused): sgd/*-joining",
+        ],
+        "PyTorch's foreach SGD adds Nesterov's term": [
+            "(foreach): sgd/nesterov",
+            "(foreach): sgd/nesterov*-equal-groups",
+        ],
+        "PyTorch's Muon normalizes its own momentum": [
+            "muon/nesterov*-bfloat16",
+            "muon/nesterov*-of-dtypes",
+        ],
+        "PyTorch's Adagrad ignores a group's": ["adagrad/*initial*-equal-groups"],
+        "PyTorch's Adafactor refuses a clipping threshold": ["adafactor/low-clip-threshold"],
+    },
+    "optax": {
+        FLOAT16: ["[/-]float16*"],
+        **NORM,
+        "optax's Adafactor computes its decay in float32": ["adafactor/*float64"],
+    },
+    "keras": {
+        **HALF,
+        **NORM,
+        **CENTERED,
+        "Keras's Adafactor ignores `relative_step=False`": ["adafactor/*-step-4099"],
+        "Keras sums a bfloat16 norm in bfloat16": ["clipping/bfloat16"],
+        "Keras moves an average by a difference": ["adam/low-betas", "muon/low-momentum"],
+        "Keras's Lion refuses": ["lion/low-betas"],
+    },
+    "mlx_optimizers": {
+        **HALF,
+        **NORM,
+        "MLX scales Muon by the unflattened shape": [
+            "muon/convolution",
+            "muon/ranks",
+            "muon/rough*",
+        ],
+        "MLX's long sums drift": ["/million*", "adafactor/long-vector", "muon/tiles-3x4100"],
+    },
+    "geoopt": {
+        "geoopt's SGD counts the first gradient twice": ["riemannian-sgd/*"],
+        "geoopt's formulas cancel": [
+            "adam/lorentz/*",
+            ": lorentz/transport",
+            ": lorentz/log",
+            "far-out",
+            "near-rim",
+            "nearby",
+        ],
+        "geoopt's midpoint adds": ["centroid*-float64"],
+    },
 }
 
 
 @pytest.mark.parametrize("peer", CAUSES)
 def test_failures_are_the_known_ones(peer):
-    results = [result for target in open_targets(peer) for result in runner.check(target)]
-    failed = [f"{r.target}: {r.case.id}" for r in results if r.status == "failed"]
-    by_cause = [fnmatch.filter(failed, pattern) for pattern in CAUSES[peer]]
-    assert all(by_cause) and set(failed) == set().union(*by_cause)
-    assert sum(result.status == "passed" for result in results) > 90
-    assert peer not in FINDINGS or ": ".join(FINDINGS[peer]) in failed
+    assert_traced(peer, CAUSES[peer], least_passed=100)
 
 
 @pytest.mark.parametrize(
@@ -88,5 +125,5 @@ def test_a_users_class_is_wrapped_in_one_line():
     assert "failed" not in statuses.values()
 
 
-def test_the_page_of_findings_runs():
-    run_page(ROOT / "docs/peers.md")
+def test_the_page_on_moving_a_run_runs():
+    run_page(ROOT / "docs/from-pytorch.md")
