@@ -31,7 +31,7 @@ def test_an_adapter_for_protocol_1_passes(like, rule, later_case):
     target.like = like
     results = runner.check(
         target,
-        runner.select([f"{rule}/{n}" for n in ("trajectory", "rough*", later_case)], "float32"),
+        runner.select([f"{rule}/{n}*" for n in ("trajectory", "rough", later_case)], "float32"),
     )
     statuses = {result.case.id: result.status for result in results}
     assert statuses[f"{rule}/{later_case}"] == "unsupported"
