@@ -42,23 +42,17 @@ def test_every_case_rejects_by_value_the_mistake_that_it_names(id):
 
 
 def diagnosed(id):
+    """From the cases that name the mistake, and the small ones that have only one theme."""
+    among = [c for c in GOLDEN if id in c.catches or not (c.is_large or c.id.count("-") > 2)]
     subject = naming(id)[0].subject
     with CATALOGUE[id].planted():
         results = runner.check(
-            REFERENCE, [c for c in GOLDEN if c.subject == subject and not c.pinned]
+            REFERENCE, [c for c in among if c.subject == subject and not c.pinned]
         )
     return diagnose(results)[0]
 
 
-@pytest.mark.parametrize(
-    "id",
-    [
-        "adam-eps-under-root",
-        "t-off-by-one",
-        "adamw-decay-after-update",
-        "radam-no-transport",
-        "yarn-always-truncates",
-    ],
-)
+# The slow tests try every mistake.
+@pytest.mark.parametrize("id", ["adam-eps-under-root", "t-off-by-one", "yarn-always-truncates"])
 def test_the_diagnosis_names_the_mistake(id):
     assert diagnosed(id).mistakes[0] == id

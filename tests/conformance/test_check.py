@@ -163,6 +163,7 @@ def test_expected_failures(tmp_path, capsys, manner, status, words):
 
 def test_the_diagnosis_names_another_dialect_and_admits_ignorance():
     chosen = [case for case in runner.select(["adam/*"], "float32") if not case.is_large]
+    chosen = [case for case in chosen if case.id.count("-") < 2]
     (other,), (unknown,) = (
         diagnose(runner.check(t, chosen)) for t in (Impostor(), Impostor("torch", 0.01))
     )

@@ -29,6 +29,7 @@ CAUSES = {
             "(fused): *transposed*",
             "(fused): */channels-last-*",
             "(fused): */strided-*",
+            "(fused): *-eventful",
         ],
         "PyTorch's fused SGD fails when a parameter joins late": [
             "(fused): sgd/*late*",
@@ -40,10 +41,9 @@ CAUSES = {
             "(foreach): sgd/nesterov*-equal-groups",
         ],
         "PyTorch's Muon normalizes its own momentum": [
-            "muon/nesterov*-bfloat16",
+            "muon/nesterov*-bfloat16*",
             "muon/nesterov*-of-dtypes",
         ],
-        "PyTorch's Adagrad ignores a group's": ["adagrad/*initial*-equal-groups"],
         "PyTorch's Adafactor refuses a clipping threshold": ["adafactor/low-clip-threshold"],
     },
     "optax": {

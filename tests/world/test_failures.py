@@ -10,7 +10,7 @@ from tests.causes import EMPTY, FLOAT16, VARIANCE, assert_traced
 
 NARROWED = "Loading rounds float32 state to the parameter's 16 bits"
 CORRECTED = "optimi and HeavyBall store their averages bias-corrected"
-INTERRUPTED = ["paused*", "crowd-*", "/changed-settings"]
+INTERRUPTED = ["paused*", "crowd-*", "/changed-settings", "/changed-second-beta"]
 # For each library, the least number of cases that it must pass, and the causes of its failures.
 EXPECTED = {
     "tinygrad": (100, {"tinygrad cannot step a scalar": ["/ranks", "/rough*", "-and-scalars"]}),
@@ -28,7 +28,10 @@ EXPECTED = {
         {
             FLOAT16: ["/float16-extremes"],
             VARIANCE: ["rmsprop/negative-variance"],
-            "timm's Adafactor ignores `scale_parameter`": ["adafactor/*-step-4099"],
+            "timm's Adafactor ignores `scale_parameter`": [
+                "adafactor/*-step-4099",
+                "adafactor/*-eventful",
+            ],
         },
     ),
     "torchao": (120, {"torchao's 8-bit Adam cannot run AMSGrad": ["/edges-amsgrad*"]}),
@@ -41,7 +44,10 @@ EXPECTED = {
         },
     ),
     "heavyball": (150, {NARROWED: ["/reloaded-*float16"], CORRECTED: INTERRUPTED}),
-    "transformers": (95, {NARROWED: ["/reloaded-*float16", "16-rolled-back"]}),
+    "transformers": (
+        95,
+        {NARROWED: ["/reloaded-*float16", "16-rolled-back", "16-reloaded", "16-eventful"]},
+    ),
     "mlx_lm": (
         15,
         {
