@@ -10,6 +10,7 @@ PAGE = ROOT / "docs/peers.md"
 FLOAT16 = "Float16 loses eps and small squares"
 VARIANCE = "Centered RMSprop takes the root of a negative variance"
 EMPTY = "A tensor without elements raises an error"
+SUMS = "Long sums drift on a CPU"
 OVERFLOW = "The gradient norm overflows"
 
 

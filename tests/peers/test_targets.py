@@ -8,7 +8,7 @@ from conformance.checking.diagnosis import diagnose
 from conformance.identifying.identify import identify
 from conformance.targets import open_targets
 from conformance.targets.pytorch import TorchTarget
-from tests.causes import EMPTY, FLOAT16, OVERFLOW, VARIANCE, assert_traced
+from tests.causes import EMPTY, FLOAT16, OVERFLOW, SUMS, VARIANCE, assert_traced
 from tests.pages import ROOT, run_page
 
 HALF = {FLOAT16: ["/float16-extremes", "/float16-zero-gradient"]}
@@ -68,7 +68,7 @@ CAUSES = {
             "muon/ranks",
             "muon/rough*",
         ],
-        "MLX's long sums drift": ["/million*", "adafactor/long-vector", "muon/tiles-3x4100"],
+        SUMS: ["/million*", "adafactor/long-vector", "muon/tiles-3x4100"],
     },
     "geoopt": {
         "geoopt's SGD counts the first gradient twice": ["riemannian-sgd/*"],

@@ -6,14 +6,20 @@ from torchao.optim import subclass_8bit
 from conformance.checking import runner
 from conformance.commands.main import main
 from docs.peer_matrix import ADAPTERS, targets_of
-from tests.causes import EMPTY, FLOAT16, VARIANCE, assert_traced
+from tests.causes import EMPTY, FLOAT16, SUMS, VARIANCE, assert_traced
 
 NARROWED = "Loading rounds float32 state to the parameter's 16 bits"
 CORRECTED = "optimi and HeavyBall store their averages bias-corrected"
 INTERRUPTED = ["paused*", "crowd-*", "/changed-settings"]
 # For each library, the least number of cases that it must pass, and the causes of its failures.
 EXPECTED = {
-    "tinygrad": (100, {"tinygrad cannot step a scalar": ["/ranks", "/rough*", "-and-scalars"]}),
+    "tinygrad": (
+        100,
+        {
+            "tinygrad cannot step a scalar": ["/ranks", "/rough*", "-and-scalars"],
+            SUMS: ["muon/tiles-3x4100"],
+        },
+    ),
     "pytorch_optimizer": (400, {FLOAT16: ["/float16-extremes"], EMPTY: ["muon/*-empty"]}),
     "tfjs": (
         150,
