@@ -49,6 +49,8 @@ CAUSES = {
     "optax": {
         FLOAT16: ["[/-]float16*"],
         **NORM,
+        **CENTERED,
+        EMPTY: ["muon/*-empty"],
         "optax's Adafactor computes its decay in float32": ["adafactor/*float64"],
     },
     "keras": {
