@@ -122,7 +122,10 @@ def with_gathered_expectations(case: Case, full: Case) -> Case:
     expected = copy.deepcopy(case.expected)
     expected |= {path: own for path, own in full.expected.items() if not _owner(path)}
     for name, source, of in _tensors(case):
-        for path, own in expected.items():
-            for key in ("value", "tolerance") if _owner(path) == source else ():
-                of.gather(full.expected[_renamed(path, name)][key], own[key])
+        for path in [path for path in expected if _owner(path) == source]:
+            # Which moments there are may depend on the size, as with Adafactor's factoring.
+            if (whole := full.expected.get(_renamed(path, name))) is None:
+                del expected[path]
+            for key in ("value", "tolerance") if whole else ():
+                of.gather(whole[key], expected[path][key])
     return replace(case, expected=expected)

@@ -58,7 +58,7 @@ class KerasRun(StatefulRun):
             owner, _, name = variable.name.partition("_")
             if owner == path:
                 # Adafactor names its variables after the parameter alone.
-                kept[name or f"variable {len(kept)} of {variable.ndim} axes"] = variable
+                kept[name or f"variable {len(kept)}"] = variable
         return kept
 
     def as_array(self, value: Any) -> Array:
