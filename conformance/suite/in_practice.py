@@ -45,9 +45,12 @@ def extremes(recipes: Recipes) -> Iterator[Case]:
     ) -> Case:
         x = scales[0] * ordinary(generator(name), recipes.shape)
         made = recipes.case(name, catches, x=x, steps=4, **own)
-        # Gradients that grow and are far from even make an update that a clip acts on.
+        # Gradients that grow and are far from even make an update that a clip acts on. But where
+        # an average is nearly all the new gradient, they would fail the fair m + (1 − β)(g − m).
+        power = 1 if name in ("low-betas", "low-momentum", "low-alpha", "low-rho") else 3
         for number, step in enumerate(made.request["steps"]):
-            step["gradients"]["w"] = step["gradients"]["w"] ** 3 * np.float32(scales[1] * 4**number)
+            size = np.float32(scales[1] * 4**number)
+            step["gradients"]["w"] = step["gradients"]["w"] ** power * size
         return made
 
     kind = recipes.kind

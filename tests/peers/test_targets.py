@@ -59,7 +59,6 @@ CAUSES = {
         **CENTERED,
         "Keras's Adafactor ignores `relative_step=False`": ["adafactor/*-step-4099"],
         "Keras sums a bfloat16 norm in bfloat16": ["clipping/bfloat16"],
-        "Keras moves an average by a difference": ["adam/low-betas", "muon/low-momentum"],
         "Keras's Lion refuses": ["lion/low-betas"],
     },
     "mlx_optimizers": {
