@@ -107,7 +107,9 @@ def test_real_bugs_are_named(peer, cases, mistake):
 
 @pytest.mark.parametrize("peer", ["torch", "optax", "keras", "mlx.optimizers"])
 def test_identify_knows_each_library_by_its_outputs(peer):
-    found, own = {i.subject: i for i in identify(open_targets(peer)[0])}, peer.split(".")[0]
+    target = open_targets(peer)[0]
+    target.classes = {rule: target.classes[rule] for rule in ("Adam", "RMSprop")}
+    found, own = {i.subject: i for i in identify(target)}, peer.split(".")[0]
     assert set(found["Adam"].libraries) & {"torch", "optax", "keras", "mlx"} == {own}
     assert own in found["RMSprop"].libraries
     assert not {"torch", "optax"} <= set(found["RMSprop"].libraries)
