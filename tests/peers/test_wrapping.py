@@ -52,7 +52,8 @@ def test_names_counts_and_a_tensor_rate_of_its_own(counted_in, like):
 def test_a_corrected_moment_under_the_usual_name_is_no_alarm():
     target = TorchTarget(textbook_adam("state", corrects_in_place=True))
     found = verdicts(target, "adam/*")
-    assert "failed" not in found.values() and found["adam/trajectory"] == "passed"
+    # Its correction is truly wrong once beta1 has changed.
+    assert [id for id, status in found.items() if status == "failed"] == ["adam/changed-settings"]
     assert "'exp_avg' holds the moment in another form" in target.remarks("Adam")[0]
 
 

@@ -112,7 +112,8 @@ def language_model_of(config: Mapping[str, Any]) -> tuple[dict[str, Any], Family
     inner = _listing("wrappers", name)
     if (text := config.get("text_config")) is not None:
         conform("text_config", text, Mapping)
-        _check_repeats(config, text)
+        if name not in table()["rotating_outside"].split():
+            _check_repeats(config, text)
         config = {**table()["text_defaults"].get(name, {}), **text}
         name = conform("model_type", text.get("model_type"), str | None) or inner
         name = _listing("wrappers", name) or name
