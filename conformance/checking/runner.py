@@ -26,7 +26,7 @@ def select(patterns: Sequence[str] = (), dtype: str | None = None) -> list[Case]
     return [
         case
         for case in records.read()
-        if dtype in (None, case.dtype)
+        if (dtype is None or (dtype == case.dtype and "mixed-dtypes" not in case.needs))
         and any(fnmatch.fnmatchcase(case.id, glob) for glob in globs or ["*"])
     ]
 

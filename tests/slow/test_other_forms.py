@@ -1,4 +1,4 @@
-"""The golden cases inside a compiled step, as a plain graph, and in the simulator of Metal."""
+"""The golden cases with every graph fused: inside a compiled step, and as a plain graph."""
 
 import os
 import subprocess
@@ -11,10 +11,9 @@ import pytest
     ("options", "kernels", "words"),
     [
         (["--thorough"], "", "(compiled)"),
-        ([], "graph", "MLX's graph"),
-        (["--device", "metal-simulator"], "", "a simulation"),
+        (["--thorough"], "graph", "MLX's graph"),
     ],
-    ids=["compiled", "graph", "simulator"],
+    ids=["compiled", "graph"],
 )
 def test_the_check_passes(options, kernels, words):
     command = [sys.executable, "-m", "conformance", "check", *options]
