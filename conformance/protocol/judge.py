@@ -12,6 +12,7 @@ from refopt.arrays import Array
 from refopt.trees import flatten
 
 Status = Literal["passed", "failed", "unsupported", "expected-failure"]
+PIECE = 1 << 15  # elements that are compared at once, so that a large output needs no large copies
 
 
 @dataclass(frozen=True)
@@ -113,9 +114,14 @@ def judge(
 
 def mismatch_in(path: str, got: Array, expected: dict[str, Any]) -> Mismatch:
     """The worst element of an output that is not empty."""
-    index = np.unravel_index(np.argmax(_shares_of(got, expected)), got.shape)
-    arrays = (got, expected["value"], expected["tolerance"])
-    return Mismatch(path, tuple(map(int, index)), *(float(a[index]) for a in arrays))
+    arrays = [np.reshape(a, -1) for a in (got, expected["value"], expected["tolerance"])]
+    worst, place = -1.0, 0
+    for start in range(0, got.size, PIECE):
+        own, value, tolerance = (a[start : start + PIECE].astype(float) for a in arrays)
+        if (found := shares(own, value, tolerance)).max() > worst:
+            worst, place = found.max(), start + int(found.argmax())
+    index = np.unravel_index(place, got.shape)
+    return Mismatch(path, tuple(map(int, index)), *(float(a[place]) for a in arrays))
 
 
 def expectations(case: Case) -> dict[str, dict[str, Any]]:

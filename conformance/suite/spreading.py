@@ -12,6 +12,7 @@ from typing import Any
 import numpy as np
 
 from conformance.protocol.case import Case
+from conformance.protocol.judge import PIECE
 from conformance.protocol.requests import rule_of
 from refopt.arrays import Array, Shape
 
@@ -25,12 +26,15 @@ def picks(length: int, entries: int, seed: int) -> Array:
     """
     if length == entries:
         return np.arange(length)
-    place = np.arange(length, dtype=np.uint32)
-    mixed = place + np.uint32(seed * 0x9E3779B1 % 2**32)
-    for shift, factor in ((15, 0x2C1B3C6D), (12, 0x297A2D39), (15, 1)):
-        mixed = (mixed ^ mixed >> shift) * np.uint32(factor)
-    band, each = (BANDS * place // max(length, 1) + seed) % BANDS, entries // BANDS
-    return (band * each + mixed % each).astype(np.intp)
+    found, each = np.empty(length, np.intp), entries // BANDS
+    for start in range(0, length, PIECE):
+        place = np.arange(start, min(start + PIECE, length), dtype=np.uint32)
+        mixed = place + np.uint32(seed * 0x9E3779B1 % 2**32)
+        for shift, factor in ((15, 0x2C1B3C6D), (12, 0x297A2D39), (15, 1)):
+            mixed = (mixed ^ mixed >> shift) * np.uint32(factor)
+        band = (BANDS * place // length + seed) % BANDS
+        found[start : start + PIECE] = band * each + mixed % each
+    return found
 
 
 class Spreader:
@@ -126,6 +130,7 @@ def with_gathered_expectations(case: Case, full: Case) -> Case:
             # Which moments there are may depend on the size, as with Adafactor's factoring.
             if (whole := full.expected.get(_renamed(path, name))) is None:
                 del expected[path]
-            for key in ("value", "tolerance") if whole else ():
+                continue
+            for key in ("value", "tolerance"):
                 of.gather(whole[key], expected[path][key])
     return replace(case, expected=expected)
