@@ -14,7 +14,7 @@ from tests.mlx_backend.helpers import on
 # Each further target needs its own runs of g++, so those are among the slow tests.
 TARGETS = open_targets("mlx_backend")[:1]
 TARGETS[0].hasten()
-CASES = [c for c in runner.select() if not TARGETS[0].lacks(c) and "huge-lists" not in c.needs]
+CASES = [c for c in runner.select() if not TARGETS[0].lacks(c) and "million" not in c.id]
 
 
 @pytest.mark.parametrize("subject", dict.fromkeys(case.subject for case in CASES))

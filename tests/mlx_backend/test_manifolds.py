@@ -61,6 +61,7 @@ def test_lorentz_distance_far_from_the_origin():
     assert optim.Lorentz().contains(optim.Lorentz().project(x))
 
 
+@pytest.mark.usefixtures("unfused")
 def test_one_optimizer_serves_several_manifolds():
     manifolds = {"ball": optim.PoincareBall(), "*.frame": optim.Stiefel()}
     model = module(ball=mx.zeros((3, 5)), inner={"frame": mx.eye(5, 3)}, free=mx.zeros((3, 5)))
@@ -116,6 +117,7 @@ def test_the_maps_of_frames_are_right_even_with_coarse_products(coarse_products)
 @pytest.mark.parametrize(
     ("spec", "shape"), [*MANIFOLDS, (refopt.Lorentz(max_radius=14.9), (3, 5))], ids=str
 )
+@pytest.mark.usefixtures("unfused")
 def test_a_huge_gradient_leaves_valid_points_and_finite_state(rule, spec, shape):
     manifold, keys = counterpart(spec), iter(mx.random.split(mx.random.key(0), 9))
     momentum = {"momentum": 0.9} if rule == "RiemannianSGD" else {}
@@ -129,6 +131,7 @@ def test_a_huge_gradient_leaves_valid_points_and_finite_state(rule, spec, shape)
 
 
 @pytest.mark.parametrize(("spec", "shape"), MANIFOLDS, ids=str)
+@pytest.mark.usefixtures("unfused")
 def test_adams_first_step_does_not_depend_on_how_huge_the_gradient_is(spec, shape):
     rng = np.random.default_rng(0)
     x, g = mx.array(spec.random(shape, rng)), mx.array(rng.standard_normal(shape))
@@ -147,6 +150,7 @@ def test_weight_decay_on_lorentz_takes_a_share_off_the_distance_from_the_origin(
 
 
 @pytest.mark.parametrize("scale", [1e-20, 1, 1e20])
+@pytest.mark.usefixtures("unfused")
 def test_weight_decay_on_spd_takes_the_same_share_off_a_matrix_of_any_size(scale):
     x = scale * optim.SPD().random((3, 3), key=mx.random.key(0))
     y = optim.RiemannianSGD(0.1, manifold=optim.SPD(), weight_decay=0.5).apply_gradients(0 * x, x)

@@ -51,6 +51,7 @@ def trained(rule, rate, manifold, x, compiled=False):
 
 @pytest.mark.parametrize("kind", [optim.Sphere, optim.PoincareBall, optim.Lorentz, optim.Euclidean])
 @pytest.mark.parametrize("rule", [*RIEMANNIAN, "momentum"])
+@pytest.mark.usefixtures("unfused")
 def test_every_rule_calls_what_a_subclass_overrides(kind, rule):
     x, slowed = kind().random((3, 4), key=mx.random.key(0)), type("Slow", (Slowed, kind), {})()
     with on("graph"):
@@ -69,11 +70,13 @@ def test_each_instance_keeps_its_own_attributes(compiled):
     assert [model[k][0].item() for k in "abc"] == pytest.approx([-0.025, -0.05, -0.075])
 
 
+@pytest.mark.usefixtures("unfused")
 def test_a_manifold_needs_no_counterpart():
     x = trained("RiemannianSGD", 1.0, Positive(), mx.ones(3))
     np.testing.assert_allclose(x, np.exp(-1 - np.exp(-1)), 1e-6)
 
 
+@pytest.mark.usefixtures("unfused")
 def test_a_subclass_can_learn_its_curvature():
     results = []
     for ball, scale in ((SlowBall(), 1.0), (optim.PoincareBall(), 0.5)):
@@ -88,6 +91,7 @@ def test_a_subclass_can_learn_its_curvature():
 
 
 @pytest.mark.parametrize("place", ["rule", "pattern", "group"])
+@pytest.mark.usefixtures("unfused")
 def test_a_run_resumes_only_with_the_code_of_its_manifold(tmp_path, place):
     def started(manifold):
         settings = {
@@ -132,6 +136,7 @@ FACTORS = [
 
 
 @pytest.mark.parametrize("rule", [*RIEMANNIAN, "momentum"])
+@pytest.mark.usefixtures("unfused")
 def test_a_product_steps_as_its_factors_would_apart(rule):
     product = optim.Product(FACTORS)
     x = product.random((2, 19), key=mx.random.key(0))
