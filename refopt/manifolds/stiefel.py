@@ -54,7 +54,8 @@ class Stiefel(Manifold):
         if self.retraction == "polar":
             return self.project(x + shortened(u, self.max_step))
         q, r = np.linalg.qr(x + u)
-        return q * np.where(np.diagonal(r, axis1=-2, axis2=-1) < 0, -1, 1)[..., None, :]
+        signs = np.where(np.diagonal(r, axis1=-2, axis2=-1) < 0, -1, 1)[..., None, :]
+        return np.where(is_finite(x + u), q * signs, np.nan)
 
     @also_wide
     def exp(self, x: Array, u: Array) -> Array:
