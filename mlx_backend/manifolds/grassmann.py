@@ -6,12 +6,12 @@ import refopt
 from mlx_backend.kernels.sums import column_products
 from mlx_backend.kernels.workarounds import kernel_input, minus_product
 from mlx_backend.manifolds import frames
-from mlx_backend.manifolds.manifold import Manifold
-from mlx_backend.manifolds.matrices import frobenius, identity_like, product, sym
+from mlx_backend.manifolds.frame_manifold import FrameManifold
+from mlx_backend.manifolds.matrices import identity_like, product, sym
 from refopt.manifolds.frames import also_wide
 
 
-class Grassmann(Manifold):
+class Grassmann(FrameManifold):
     """`refopt.Grassmann` on MLX, with the argument `max_step`."""
 
     SPEC = refopt.Grassmann
@@ -40,16 +40,6 @@ class Grassmann(Manifold):
         facing = product(y, frames.nearest_frame(frames.inner_products(y, x)))
         cosines = sym(frames.inner_products(x, facing))
         return product(frames.outside(x, facing - x), _angle_over_sine(cosines))
-
-    def distance(self, x: mx.array, y: mx.array) -> mx.array:
-        return frobenius(self.log(x, y)).squeeze((-2, -1))
-
-    def contains(self, x: mx.array) -> mx.array:
-        return frames.is_frame(x, self.spec.SLACK)
-
-    def stabilize(self, x: mx.array, v: mx.array) -> tuple[mx.array, mx.array]:
-        x = frames.polished(x)
-        return x, self.project_tangent(x, v)
 
 
 def _angle_over_sine(cosines: mx.array) -> mx.array:

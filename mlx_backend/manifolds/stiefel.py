@@ -8,14 +8,14 @@ import refopt
 from mlx_backend.kernels.sums import column_products
 from mlx_backend.kernels.workarounds import minus_product, try_eval, unmerged_zero
 from mlx_backend.manifolds import frames
-from mlx_backend.manifolds.manifold import Manifold
-from mlx_backend.manifolds.matrices import frobenius, is_finite, largest, sym, transposed
+from mlx_backend.manifolds.frame_manifold import FrameManifold
+from mlx_backend.manifolds.matrices import is_finite, largest, sym, transposed
 from mlx_backend.manifolds.stiefel_paths import first_velocity
 from refopt.manifolds.frames import also_wide
 from refopt.manifolds.stiefel_paths import LARGEST_MISS, refuse_unjoined
 
 
-class Stiefel(Manifold):
+class Stiefel(FrameManifold):
     """`refopt.Stiefel` on MLX, with the arguments `retraction` and `max_step`.
 
     The QR retraction runs on the CPU.
@@ -53,13 +53,3 @@ class Stiefel(Manifold):
         if try_eval(unjoined := (is_finite(x + y) & ~arrives).sum()):
             refuse_unjoined(int(unjoined), x.shape[-2] == x.shape[-1])
         return u * mx.where(arrives, 1, math.nan)
-
-    def distance(self, x: mx.array, y: mx.array) -> mx.array:
-        return frobenius(self.log(x, y)).squeeze((-2, -1))
-
-    def contains(self, x: mx.array) -> mx.array:
-        return frames.is_frame(x, self.spec.SLACK)
-
-    def stabilize(self, x: mx.array, v: mx.array) -> tuple[mx.array, mx.array]:
-        x = frames.polished(x)
-        return x, self.project_tangent(x, v)
