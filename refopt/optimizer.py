@@ -175,7 +175,7 @@ class Optimizer(Recordable):
         rule, lr_scale = self.rule, 1.0
         if group is not None:
             rule, lr_scale = self.groups[group].rule_beside(rule), self.groups[group].lr_scale
-        if path.rpartition(".")[2] in self.curvature_names:
+        if trees.last_key(path) in self.curvature_names:
             if isinstance(rule, RiemannianRule):
                 rule = replace(rule, manifold=Euclidean())
             return rule, lr_scale

@@ -40,6 +40,11 @@ def with_leaves(tree: Tree, leaves: Mapping[str, Any], path: str = "") -> Tree:
     return leaves.get(path, tree)
 
 
+def last_key(path: str) -> str:
+    """The name that a leaf has in its own container."""
+    return path.rpartition(".")[2]
+
+
 def child_path(path: str, key: object) -> str:
     """The path of a child."""
     return f"{path}.{key}" if path else str(key)

@@ -72,7 +72,7 @@ def curvatures_of(
                 f"the curvature {path!r} has no gradient here, so its points could not follow it. "
                 "Give it to the same optimizer, in a Group if need be, or freeze it"
             )
-        found[path.rpartition(".")[2]] = Curvature(path, position.get(path), moving)
+        found[trees.last_key(path)] = Curvature(path, position.get(path), moving)
     return found
 
 
@@ -80,7 +80,7 @@ def manifold_among(spec: refopt.Manifold, parameters: Tree) -> Any:
     """The backend's manifold as it is now, or None if these parameters lack its curvature."""
     if not isinstance(spec, refopt.LearnedCurvature):
         return counterpart(spec)
-    named = [x for p, x in trees.flatten(parameters).items() if p.rpartition(".")[2] == spec.name]
+    named = [x for p, x in trees.flatten(parameters).items() if trees.last_key(p) == spec.name]
     if len(set(map(id, named))) != 1 or named[0].ndim or named[0].dtype.size < 4:
         return None  # the step says what is wrong
     return counterpart(spec).with_curvature(mx.exp(named[0]))

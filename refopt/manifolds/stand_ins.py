@@ -9,6 +9,7 @@ import numpy as np
 from refopt.arrays import Array, Shape
 from refopt.manifolds.hyperbolic import Hyperbolic
 from refopt.manifolds.manifold import Manifold
+from refopt.trees import last_key
 from refopt.validation import Count
 
 
@@ -123,7 +124,7 @@ class LearnedCurvature(StandIn):
 
     def path_among(self, paths: Iterable[str]) -> str:
         """The path of ρ."""
-        found = [path for path in paths if path.rpartition(".")[2] == self.name]
+        found = [path for path in paths if last_key(path) == self.name]
         if not found:
             raise ValueError(
                 f"no parameter is named {self.name!r}. A LearnedCurvature must be part of the "
