@@ -27,8 +27,6 @@ def seeded():
 @pytest.fixture
 def unfused():
     """On Linux each fused kernel takes g++ half a second. The slow tests run these graphs fused."""
-    import mlx.core as mx  # here, since some tests run without MLX
-
     mx.disable_compile()
     yield
     mx.enable_compile()

@@ -32,11 +32,9 @@ VARIANTS = [
 
 
 @pytest.fixture(autouse=True)
-def unfused():
-    mx.disable_compile()
+def as_graphs(unfused):
     with on("graph"):
         yield
-    mx.enable_compile()
 
 
 @pytest.mark.parametrize(("rule", "own"), VARIANTS, ids=str)

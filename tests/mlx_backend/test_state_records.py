@@ -23,11 +23,9 @@ every_kind = pytest.mark.parametrize("kind", KINDS)
 
 
 @pytest.fixture(autouse=True)
-def as_graphs():
-    mx.disable_compile()
+def as_graphs(unfused):
     with on("graph"):
         yield
-    mx.enable_compile()
 
 
 def own_values(model):

@@ -19,12 +19,7 @@ both_forms = pytest.mark.parametrize("device", ["cpu", "graph"])
 both_ways = pytest.mark.parametrize("compiled", [False, True], ids=["plain", "compiled"])
 
 
-@pytest.fixture(autouse=True)
-def unfused():
-    """The same graph, without a run of the C++ compiler for each variant of it."""
-    mx.disable_compile()
-    yield
-    mx.enable_compile()
+pytestmark = pytest.mark.usefixtures("unfused")
 
 
 def moments(optimizer, path=""):
