@@ -36,8 +36,9 @@ def targets_of(arguments: Namespace) -> Iterator[list[Target]]:
             targets[0].require_device(arguments.device)
         _declare(targets, arguments)
         is_whole_check = hasattr(arguments, "thorough") and not (arguments.cases or arguments.dtype)
-        for target in targets if is_whole_check and not arguments.thorough else ():
-            target.hasten()
+        if is_whole_check and not arguments.thorough:
+            for target in targets:
+                target.hasten()
         yield targets
     finally:
         for target in targets:

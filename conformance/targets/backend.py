@@ -30,8 +30,8 @@ SAMPLE = [
     "*/sphere/trajectory",
     "*grad/*/trajectory",
     *(f"{r.lower()}/trajectory" for r in rules()),
+    "twiddle/adam/trajectory",
 ]
-SAMPLE += ["twiddle/adam/trajectory"]
 
 
 class BackendRun(Run):
