@@ -18,7 +18,7 @@ from benchmarks.graph import kernels_and_bytes
 from benchmarks.timing import Comparison, Contender
 from mlx_backend.kernels.counting import cost_of_step
 from refopt.arrays import Array, Shape
-from refopt.rule import rule_named, rules
+from refopt.registry import rule_named, rules
 
 RATE = 1e-2
 IN_MLX_TOO = [name for name in rules() if hasattr(mlx.optimizers, name)]
@@ -214,7 +214,7 @@ def _least_bytes(job: Job) -> int | None:
     """Each array read once and written once, and the gradient read again for its norm."""
     if job.rule not in ELEMENTWISE:
         return None
-    moments = len(rule_named(job.rule)(**SETTINGS.get(job.rule, {})).blank_state((1,)).moments())
+    moments = len(rule_named(job.rule)(**SETTINGS.get(job.rule, {})).blank_state((1,)).arrays())
     gradient = (4 if job.dtype == "float32" else 2) * (2 if job.clip else 1)
     return sum(int(np.prod(shape)) for shape in job.shapes) * (8 + 8 * moments + gradient)
 

@@ -11,7 +11,7 @@ from typing import Any
 import refopt
 from conformance.cases import catalogue
 from conformance.explain.tracing import equations, idea
-from refopt.rule import rule_named, rules
+from refopt.registry import rule_named, rules
 
 DOCS = Path(__file__).parent
 PART = re.compile(r"(<!-- (\w+): ([^\n]*?) -->\n).*?(<!-- end -->)", re.DOTALL)

@@ -1,6 +1,7 @@
 """An executable specification of optimizers and their state, in NumPy."""
 
 from refopt import butterfly, interop, rotary_scaling, schedules
+from refopt.arrays import Exact, FirstMoment, SecondMoment, TreeValue, Weights, zeros
 from refopt.checkpoint import Checkpoint
 from refopt.clipping import Clipping
 from refopt.groups import Group, not_a_matrix
@@ -19,6 +20,7 @@ from refopt.manifolds import (
 from refopt.optimizer import Optimizer, OptimizerState
 from refopt.records.files import load, save
 from refopt.records.items import RecordError, from_item, into_item
+from refopt.registry import register, unregister
 from refopt.rotary import RotaryEncoding
 from refopt.rows import RowGradient
 from refopt.rule import Rule
@@ -38,6 +40,7 @@ from refopt.rules.sgd import SGD, SGDState
 from refopt.rules.twiddle import Twiddle, TwiddleState
 from refopt.state import State
 from refopt.twiddle_pair import TwiddleOptState
+from refopt.validation import DecayRate, NonNegative, Positive
 
 __all__ = [
     "SGD",
@@ -55,7 +58,10 @@ __all__ = [
     "AdamaxState",
     "Checkpoint",
     "Clipping",
+    "DecayRate",
     "Euclidean",
+    "Exact",
+    "FirstMoment",
     "Grassmann",
     "Group",
     "LearnedCurvature",
@@ -65,9 +71,11 @@ __all__ = [
     "Manifold",
     "Muon",
     "MuonState",
+    "NonNegative",
     "Optimizer",
     "OptimizerState",
     "PoincareBall",
+    "Positive",
     "Product",
     "RMSprop",
     "RMSpropState",
@@ -82,19 +90,25 @@ __all__ = [
     "RowGradient",
     "Rule",
     "SGDState",
+    "SecondMoment",
     "Sphere",
     "State",
     "Stiefel",
+    "TreeValue",
     "Twiddle",
     "TwiddleOptState",
     "TwiddleState",
+    "Weights",
     "butterfly",
     "from_item",
     "interop",
     "into_item",
     "load",
     "not_a_matrix",
+    "register",
     "rotary_scaling",
     "save",
     "schedules",
+    "unregister",
+    "zeros",
 ]

@@ -1,5 +1,6 @@
 """Array types, and the marks that say what a field of a state holds."""
 
+import enum
 from collections.abc import Sequence
 from typing import Annotated, Any
 
@@ -9,10 +10,23 @@ import numpy as np
 Array = np.ndarray[Any, np.dtype[Any]]
 Shape = tuple[int, ...]
 
-# A second moment is never negative and ends up under a division, so narrow storage
-# may round it up but never to zero.
-FirstMoment = Annotated[Array, "first moment"]
-SecondMoment = Annotated[Array, "second moment"]
+
+class Kind(enum.Enum):
+    """What an array of a state holds, which decides how it may be stored."""
+
+    FIRST_MOMENT = "an average that may be stored in fewer bits"
+    SECOND_MOMENT = "likewise, but it ends up under a division and so is never rounded to zero"
+    WEIGHTS = "a point that starts as the parameter, and keeps all its bits"
+    EXACT = "anything else, of any shape; it keeps all its bits"
+    TREE_VALUE = "one number that all parameters of the rule share"
+
+
+FirstMoment = Annotated[Array, Kind.FIRST_MOMENT]
+SecondMoment = Annotated[Array, Kind.SECOND_MOMENT]
+Weights = Annotated[Array, Kind.WEIGHTS]
+Exact = Annotated[Array, Kind.EXACT]
+TreeValue = Annotated[Array, Kind.TREE_VALUE]
+MARKS = ("FirstMoment", "SecondMoment", "Weights", "Exact", "TreeValue")
 
 FLOATS = ("float64", "float32", "bfloat16", "float16")
 LEAST_DIVISOR = 2.0**-511  # the square of anything smaller underflows

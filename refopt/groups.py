@@ -6,10 +6,14 @@ from fnmatch import fnmatchcase
 from typing import Any, Self
 
 from refopt.records.items import Recordable
-from refopt.rule import Rule, rule_named
+from refopt.registry import check_registered, rule_named
+from refopt.rule import Rule
 from refopt.validation import NonNegative, conform
 
 Predicate = Callable[[str, Any], bool]
+
+# These say what the whole run is after, so even a group with another rule follows them.
+OF_THE_RUN = ("rounding", "maximize", "lookahead", "ema")
 
 
 @dataclass(frozen=True, init=False)
@@ -18,7 +22,8 @@ class Group(Recordable):
 
     Args:
         match: A path pattern such as "*.bias", a list of them, or `predicate(path, parameter)`.
-        rule: Another rule's class. It starts from its own defaults and not the main rule's.
+        rule: Another rule's class. It starts from its own defaults and not the main rule's,
+            except for `rounding`, `maximize`, `lookahead` and `ema`.
         lr_scale: The group's rate, as a multiple of the optimizer's.
         like: A dialect for `rule`.
         settings: Hyperparameters, such as `weight_decay=0`. With a `learning_rate` among them,
@@ -42,6 +47,8 @@ class Group(Recordable):
     ) -> None:
         if not isinstance(rule, type | str | None):
             raise TypeError(f"a Group's rule is a class such as AdamW, got {rule!r:.60}")
+        if isinstance(rule, type):
+            check_registered(getattr(rule, "SPEC", rule))
         patterns = [match] if isinstance(match, str) else match
         vars(self).update(
             match=match if callable(match) else conform("match", patterns, tuple[str, ...]),
@@ -62,7 +69,7 @@ class Group(Recordable):
         if self.rule is None and self.like is None:
             return replace(main, **self.settings)
         kind = rule_named(self.rule or type(main).__name__)
-        settings: dict[str, Any] = {"rounding": main.rounding} | self.settings
+        settings = {name: getattr(main, name) for name in OF_THE_RUN} | self.settings
         return kind.like(self.like, **settings) if self.like else kind(**settings)
 
     def matching(self, match: Iterable[str] | Predicate) -> Self:

@@ -8,7 +8,7 @@ from typing import Any, Self
 
 import numpy as np
 
-from refopt import trees
+from refopt import tree_values, trees
 from refopt.arrays import Array, as_floats, as_pairs, from_pairs
 from refopt.clipping import Clipping, global_norm
 from refopt.groups import Group, matches
@@ -16,10 +16,11 @@ from refopt.manifolds import Euclidean, LearnedCurvature, Manifold
 from refopt.manifolds.stand_ins import check_log_curvature, refuse_frozen_points
 from refopt.records.items import Recordable
 from refopt.rows import RowGradient, gradient_as_pairs, summed
-from refopt.rule import Rule, check_gradient_shape
+from refopt.rule import Rule
 from refopt.rules.riemannian import RiemannianRule
 from refopt.schedules import Schedule
 from refopt.state import State
+from refopt.stepping import check_gradient_shape
 from refopt.trees import Tree, naming
 from refopt.validation import Count
 
@@ -72,8 +73,7 @@ class Optimizer(Recordable):
         if isinstance(self.manifolds, Mapping):
             object.__setattr__(self, "manifolds", tuple(self.manifolds.items()))
         super().__post_init__()
-        for group in self.groups:
-            group.rule_beside(self.rule)
+        tree_values.check_settings([self.rule, *(g.rule_beside(self.rule) for g in self.groups)])
 
     def init(self, parameters: Tree) -> OptimizerState:
         """The state before the first step. A parameter left out here may still join later."""
@@ -82,8 +82,7 @@ class Optimizer(Recordable):
         states = {}
         for path, x in leaves.items():
             with naming(path):
-                rule, _ = self.rule_for(path, self.group_of(path, x))
-                states[path] = _at_curvature(rule, leaves).init(x)
+                states[path] = self._rule_in_step(0, path, leaves).init(x)
         return OptimizerState(parameters=states)
 
     def step(
@@ -101,27 +100,48 @@ class Optimizer(Recordable):
             state = replace(state, grad_norm=norm)
             if self.clipping.refuses(norm):
                 return parameters, replace(state, skipped_steps=state.skipped_steps + 1)
-        shared_rate = self.schedule(state.step) if self.schedule else self.rule.learning_rate
-        states = dict(state.parameters)
+        states, stepping = dict(state.parameters), {}
         for path, g in self.clipping.apply(values).items():
             with naming(path):
-                x = leaves[path]
-                group = self.group_of(path, x)
-                (rule, lr_scale), rate = (
-                    self.rule_for(path, group),
-                    self.rate_in(group, shared_rate),
-                )
-                rule = replace(_at_curvature(rule, before), learning_rate=rate * lr_scale)
-                own = states[path] if path in states else rule.init(x)
+                rule = self._rule_in_step(state.step, path, before)
+                own = states[path] if path in states else rule.init(leaves[path])
                 if rule.shared_step:
                     own = replace(own, step=state.step)
+                if path in rows:
+                    shape = np.shape(leaves[path])
+                    rule.check_row_gradient(shape, rule.works_by_row(shape))
+                own = tree_values.as_among(state.parameters.values(), own)
+                stepping[path] = rule, leaves[path], g, own
+        totals = tree_values.totals_by_rule(stepping.values())
+        for path, (rule, x, g, own) in stepping.items():
+            with naming(path):
                 g = from_pairs(g) if np.iscomplexobj(x) else g
                 gradient: Any = RowGradient(rows[path], g) if path in rows else g
-                leaves[path], states[path] = rule.step(x, gradient, own)
+                leaves[path], states[path] = rule.step(x, gradient, own, totals.get(type(rule)))  # type: ignore[call-arg]
+        stepped = [states[path] for path in stepping]
+        states = {path: tree_values.as_among(stepped, own) for path, own in states.items()}
         for path, (learned, curvature) in following.items():
             leaves[path] = learned.rescaled(leaves[path], before[curvature], leaves[curvature])
         state = replace(state, step=state.step + 1, parameters=states)
         return trees.with_leaves(parameters, leaves), state
+
+    def evaluation_parameters(self, parameters: Tree, state: OptimizerState) -> Tree:
+        """The values to evaluate or to ship. See `Rule.evaluation_parameters`."""
+        leaves = trees.flatten(parameters)
+        for path in leaves.keys() & state.parameters.keys():
+            with naming(path):
+                rule = self.rule_for(path, self.group_of(path, leaves[path]))[0]
+                leaves[path] = rule.evaluation_parameters(leaves[path], state.parameters[path])
+        return trees.with_leaves(parameters, leaves)
+
+    def _rule_in_step(self, taken: int, path: str, leaves: dict[str, Any]) -> Rule[Any]:
+        """A parameter's rule, with its rate and curvature after this many steps."""
+        group = self.group_of(path, leaves[path])
+        rule, lr_scale = self.rule_for(path, group)
+        rate = self.rate_in(
+            group, self.schedule(taken) if self.schedule else self.rule.learning_rate
+        )
+        return replace(_at_curvature(rule, leaves), learning_rate=rate * lr_scale)
 
     def _following(
         self, leaves: dict[str, Any], gradients: dict[str, Array]

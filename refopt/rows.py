@@ -118,7 +118,7 @@ def step_rows(
     """Apply a dense `step` to the named rows. The step count belongs to the whole table."""
     gradient = summed(gradient, x.shape)
     rows = gradient.indices
-    tables = state.moments()
+    tables = state.arrays()
     if state.residual is not None:
         tables["residual"] = state.residual
 

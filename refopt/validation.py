@@ -14,22 +14,26 @@ import numpy as np
 
 
 class Range(NamedTuple):
-    """An interval that holds `high` never, and `low` unless it is `open`."""
+    """An interval that holds `low` unless it is `open`, and `high` only if it is `closed`."""
 
     low: float
     high: float = math.inf
     open: bool = False
+    closed: bool = False
 
     def holds(self, value: float) -> bool:
-        return self.low <= value < self.high and not (self.open and value == self.low)
+        ends = {self.low: not self.open, self.high: self.closed}
+        return ends.get(value, self.low < value < self.high)
 
     def __str__(self) -> str:
-        return f"{'(' if self.open else '['}{self.low:g}, {self.high:g})"
+        left, right = "(" if self.open else "[", "]" if self.closed else ")"
+        return f"{left}{self.low:g}, {self.high:g}{right}"
 
 
 NonNegative = Annotated[float, Range(0)]
 Positive = Annotated[float, Range(0, open=True)]
 DecayRate = Annotated[float, Range(0, 1)]
+Share = Annotated[float, Range(0, 1, closed=True)]
 Count = Annotated[int, Range(0, 2**63)]
 PositiveCount = Annotated[int, Range(1, 2**63)]
 
@@ -53,8 +57,18 @@ def conform_fields(instance: Any) -> None:
 
 @functools.cache  # reading an annotation takes far longer than checking a value
 def _field_validators(kind: Any) -> list[tuple[str, str, Validator]]:
-    fields = dataclasses.fields(kind)
-    return [(f.name, f"{kind.__name__}: {f.name}", _validator(f.type)) for f in fields]
+    types = field_types(kind).items()
+    return [(name, f"{kind.__name__}: {name}", _validator(own)) for name, own in types]
+
+
+@functools.cache
+def field_types(kind: Any) -> dict[str, Any]:
+    """The annotation of each field of a dataclass, also where that was written as text."""
+    found = {field.name: field.type for field in dataclasses.fields(kind)}
+    if any(isinstance(annotation, str) for annotation in found.values()):
+        hints = typing.get_type_hints(kind, include_extras=True)
+        return {name: hints[name] for name in found}
+    return found
 
 
 def _validator(annotation: Any) -> Validator:
@@ -84,8 +98,8 @@ def _conform_range(number: Validator, interval: Range, name: str, value: Any) ->
     return value
 
 
-def _conform_literal(choices: tuple[str, ...], name: str, value: Any) -> str:
-    if not isinstance(value, str) or value not in choices:
+def _conform_literal(choices: tuple[Any, ...], name: str, value: Any) -> Any:
+    if not isinstance(value, tuple(map(type, choices))) or value not in choices:
         raise ValueError(f"{name} must be one of {choices}, got {value!r}")
     return value
 
@@ -116,7 +130,7 @@ def _conform_single(kind: Any, name: str, value: Any) -> Any:
         value = value.item()
     if kind is float and isinstance(value, numbers.Integral) and not isinstance(value, bool):
         return float(value)
-    if kind is np.ndarray and isinstance(value, np.generic):
+    if kind is np.ndarray and isinstance(value, np.generic | float):
         return np.asarray(value)
     if kind is np.ndarray and getattr(value, "stands_for_array", False):
         return value

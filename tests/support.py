@@ -4,7 +4,7 @@ import numpy as np
 
 import refopt
 from conformance.commands.main import main
-from refopt.rule import rules
+from refopt.registry import rules
 from refopt.rules.riemannian import RiemannianRule
 from refopt.trees import flatten
 

@@ -29,7 +29,7 @@ def objects_for(title):
     optimizer = next(builders, lambda: optim.SGD(0.1, momentum=0.5))()
     optimizer.init({"weight": mx.ones(2)})
     begun = refopt.Twiddle().blank_state((2,))
-    begun = refopt.TwiddleState(1, **begun.moments())
+    begun = refopt.TwiddleState(1, **begun.arrays())
     pair = optim.TwiddleOptState("adam", 2, 2, encoder=begun, decoder=begun)
     packages = {
         "refopt": refopt,

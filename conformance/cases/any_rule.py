@@ -7,7 +7,7 @@ from conformance.protocol.case import Case
 from conformance.suite.mistakes import mistakes_in
 from conformance.suite.recipes import Recipes
 from conformance.targets.reference import ReferenceRun
-from refopt import optimizer, rows, rule, storage
+from refopt import add_ons, optimizer, rows, stepping, storage
 from refopt.rules.weight_decay import decay
 
 ARGUMENTS = "np.where(infinite, 0, wide), g.astype(np.float64)"
@@ -27,7 +27,7 @@ USUAL = {
 
 MISTAKES = [
     *mistakes_in(
-        rule.checked_step,
+        stepping.checked_step,
         (
             "gradient-sign",
             "The step climbs the gradient instead of descending it.",
@@ -146,7 +146,7 @@ MISTAKES = [
             "16-bit-arithmetic",
             "A 16-bit parameter is updated in its own dtype, where eps and small squares vanish. Use float32.",
             CALL,
-            "step(rule, *((x, g.astype(x.dtype), replace(state, **{k: m.astype(x.dtype) for k, m in state.moments().items()})) if x.itemsize == 2 else (wide, g.astype(np.float64), state)))",
+            "step(rule, *((x, g.astype(x.dtype), replace(state, **{k: m.astype(x.dtype) for k, m in state.arrays().items()})) if x.itemsize == 2 else (wide, g.astype(np.float64), state)))",
         ),
     ),
     *mistakes_in(
@@ -159,13 +159,22 @@ MISTAKES = [
         ),
     ),
     *mistakes_in(
-        refopt.Optimizer.step,
+        refopt.Optimizer._rule_in_step,
         (
             "rate-ignored",
             "A change of the learning rate is ignored: the first rate stays.",
             "rate * lr_scale",
             "self.rule.learning_rate * lr_scale",
         ),
+        (
+            "groups-ignored",
+            "Every group steps with the first one's rate and hyperparameters.",
+            "group = self.group_of(path, leaves[path])",
+            "group = None",
+        ),
+    ),
+    *mistakes_in(
+        refopt.Optimizer.step,
         (
             "step-count-shared",
             "All parameters share one step count, so one that joins late is not bias-corrected.",
@@ -187,14 +196,8 @@ MISTAKES = [
         (
             "stopped-at-empty",
             "The tensors after an empty one are not updated.",
-            "x = leaves[path]",
-            "x = leaves[path]\n            if not x.size: states[path] = self.rule.init(x); break",
-        ),
-        (
-            "groups-ignored",
-            "Every group steps with the first one's rate and hyperparameters.",
-            "group = self.group_of(path, x)",
-            "group = None",
+            "g, own)\n    totals",
+            "g, own)\n            if not leaves[path].size: break\n    totals",
         ),
         (
             "tensors-swapped",
@@ -205,8 +208,8 @@ MISTAKES = [
         (
             "gradient-overwritten",
             "Weight decay is added into the caller's gradient.",
-            "own = states[path] if path in states else rule.init(x)",
-            "own = states[path] if path in states else rule.init(x); path in rows or np.copyto(gradients[path], g + getattr(rule, 'weight_decay', 0) * x, 'unsafe')",
+            "g = from_pairs(g) if",
+            "path in rows or np.copyto(gradients[path], g + getattr(rule, 'weight_decay', 0) * x, 'unsafe'); g = from_pairs(g) if",
         ),
     ),
     *mistakes_in(
@@ -234,13 +237,16 @@ MISTAKES = [
         ),
     ),
     *mistakes_in(
+        add_ons.downhill,
+        ("maximize-ignored", "`maximize` has no effect.", "rule.maximize", "False"),
+    ),
+    *mistakes_in(
         ReferenceRun.step,
-        ("maximize-ignored", "`maximize` has no effect.", "self.request.get('maximize')", "False"),
         (
             "gradient-buffer-kept",
             "A moment starts as the caller's own gradient buffer, which the caller then overwrites.",
             "self.parameters, self.state = optimizer.step(",
-            "self.state = replace(self.state, parameters={k: replace(s, **{n: abs(gradients[k]).flat[:m.size].reshape(m.shape) for n, m in list(s.moments().items())[:1]}) for k, s in self.state.parameters.items()}) if self.request.get('reuses_gradients') and self.state.step == 1 else self.state; self.parameters, self.state = optimizer.step(",
+            "self.state = replace(self.state, parameters={k: replace(s, **{n: abs(gradients[k]).flat[:m.size].reshape(m.shape) for n, m in list(s.arrays().items())[:1]}) for k, s in self.state.parameters.items()}) if self.request.get('reuses_gradients') and self.state.step == 1 else self.state; self.parameters, self.state = optimizer.step(",
         ),
     ),
     *mistakes_in(

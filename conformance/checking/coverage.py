@@ -9,7 +9,7 @@ from functools import cache
 from conformance.protocol.judge import Result
 from conformance.targets.target import Target
 from refopt.interop.torch_settings import ADJUSTABLE
-from refopt.rule import rules
+from refopt.registry import rules
 
 # Features of refopt's own, which no other implementation can be expected to have.
 EXTENSIONS = frozenset(

@@ -20,7 +20,8 @@ from conformance.protocol.case import Request
 from conformance.protocol.judge import Result
 from conformance.protocol.requests import in_dialect
 from conformance.suite.mistakes import Mistake
-from refopt.rule import blank_state_of, rules
+from refopt.registry import rules
+from refopt.stepping import blank_state_of
 
 
 @dataclass(frozen=True)

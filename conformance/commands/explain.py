@@ -15,7 +15,7 @@ import refopt
 from conformance.explain.tracing import Trace, equations, idea, traced_step
 from conformance.targets.target import CannotRunError
 from refopt.arrays import Array
-from refopt.rule import rule_named
+from refopt.registry import rule_named
 from refopt.validation import choose
 
 MAX_STEPS = 10_000
@@ -92,7 +92,7 @@ def _defaults(rule: refopt.Rule[Any], x: Array | None) -> tuple[Array, Array]:
     """A parameter and a gradient that are small enough to follow by hand."""
     if x is None:
         matrix = rule.coupled_axes == 2 or (
-            rule.WHOLE_TENSOR and not isinstance(rule, refopt.Twiddle)
+            not rule.POINTWISE and not isinstance(rule, refopt.Twiddle)
         )
         x = np.eye(2) if matrix else np.array([1.0, 0.0])
         if isinstance(getattr(rule, "manifold", None), refopt.PoincareBall):

@@ -15,7 +15,7 @@ from conformance.protocol.requests import settings_of
 from conformance.suite.tolerances import outputs
 from conformance.targets.target import Target
 from refopt.arrays import Array, dtype_named
-from refopt.rule import rule_named
+from refopt.registry import rule_named
 from refopt.trees import flatten
 
 WIDTH = 128

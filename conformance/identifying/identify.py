@@ -21,7 +21,7 @@ from conformance.protocol.requests import with_switches
 from conformance.suite.restating import request_for
 from conformance.suite.tolerances import with_expectations
 from conformance.targets.target import Target
-from refopt.rule import rules
+from refopt.registry import rules
 
 
 @dataclass(frozen=True)

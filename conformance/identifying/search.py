@@ -15,7 +15,7 @@ from conformance.protocol.declaring import declarable_settings, switches
 from conformance.protocol.judge import Result, shares
 from conformance.suite.restating import request_for
 from conformance.suite.tolerances import outputs
-from refopt.rule import rules
+from refopt.registry import rules
 
 Settings = dict[str, Any]
 

@@ -9,8 +9,9 @@ from pathlib import Path
 from typing import Any, Literal, get_args, get_origin
 
 from conformance.protocol.declaration import OWN_DIALECT, PRECISIONS, QUANTIZED_STATES, Declaration
+from conformance.protocol.requests import ADD_ONS
 from refopt import RotaryEncoding
-from refopt.rule import rules
+from refopt.registry import rules
 from refopt.validation import choose, conform
 
 # The path of a TOML file, what such a file holds, or one Declaration for every rule.
@@ -43,7 +44,7 @@ def declarable_settings(subject: str) -> dict[str, Any]:
         fields = dataclasses.fields(RotaryEncoding)
         return {field.name: field.type for field in fields if get_origin(field.type) is Literal}
     fields = dataclasses.fields(rules()[subject])
-    return {field.name: field.type for field in fields if field.name not in UNDECLARABLE}
+    return {field.name: field.type for field in fields if field.name not in UNDECLARABLE | ADD_ONS}
 
 
 def switches(subject: str) -> dict[str, tuple[Any, ...]]:
@@ -131,7 +132,7 @@ def _known(key: str, subject: str) -> list[str]:
     if key == "like":
         return list(rules()[subject].DIALECTS)
     if key == "moments":
-        return ["step", *rules()[subject]().blank_state((2, 2)).moment_orders()]
+        return ["step", *rules()[subject]().blank_state((2, 2)).kinds()]
     return [*declarable_settings(subject), *["maximize"] * (key == "arguments")]
 
 

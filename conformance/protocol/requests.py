@@ -6,7 +6,7 @@ from typing import Any
 import refopt
 from conformance.protocol.case import Request
 from refopt.configuration import Configuration
-from refopt.rule import rule_named
+from refopt.registry import rule_named
 
 # Settings that are younger than protocol 1, each with the rules that it is new to. An adapter need
 # not know them, so it is sent one only in a case that changes it, and such a case only if it
@@ -18,6 +18,8 @@ LATER_SETTINGS = {
     "bias_correction": {"RMSprop"},
     "initial_accumulator_value": {"RMSprop"},
 }
+# Later settings of every rule. A request asks for `maximize` with a key of its own.
+ADD_ONS = frozenset({"maximize", "cautious", "cautious_decay", "lookahead", "ema"})
 # Likewise for later features: of a request, of manifolds and their maps, and of rotary encoding.
 LATER_FEATURES = frozenset(
     {"groups", "maximize", "empty-tensor", "layout", "reused-gradients", "mixed-dtypes"}
@@ -29,11 +31,12 @@ LATER_FEATURES = frozenset(
     | {"centroid", "hyperplane_distance", "pairwise_distance"}
     | {"side", "positions", "longrope", "dynamic", "proportional", "mrope"}
 )
+EVERYTHING = {"*", *LATER_SETTINGS, *ADD_ONS, *LATER_FEATURES}
 
 
-def later_settings(subject: str) -> set[str]:
-    """The `LATER_SETTINGS` of one rule."""
-    return {name for name, rules in LATER_SETTINGS.items() if subject in rules}
+def later_settings(subject: str) -> frozenset[str]:
+    """The `LATER_SETTINGS` of one rule, and the `ADD_ONS`."""
+    return ADD_ONS | {name for name, rules in LATER_SETTINGS.items() if subject in rules}
 
 
 def settings_of(configuration: Configuration) -> dict[str, Any]:
@@ -56,7 +59,8 @@ def optimizer_of(request: Request) -> refopt.Optimizer:
         for group in request.get("groups", ())
     )
     clipping = refopt.Clipping(**request["clipping"] or {})
-    return refopt.Optimizer(rule_of(request), groups=groups, clipping=clipping)
+    rule = replace(rule_of(request), maximize=True) if request.get("maximize") else rule_of(request)
+    return refopt.Optimizer(rule, groups=groups, clipping=clipping)
 
 
 def with_settings(request: Request, settings: dict[str, Any]) -> Request:
@@ -81,7 +85,7 @@ def reply_of(state: refopt.OptimizerState) -> dict[str, Any]:
     """The parts of a reply that come from an optimizer's state."""
     states = {
         path: {"step": own.step}
-        | {name: getattr(m, "__dict__", None) or m for name, m in own.moments().items()}
+        | {name: getattr(m, "__dict__", None) or m for name, m in own.arrays().items()}
         for path, own in state.parameters.items()
     }
     return {"state": states, "grad_norm": state.grad_norm}

@@ -12,7 +12,7 @@ from conformance.checking.findings import equal_errors
 from conformance.protocol.case import SPEC_VERSION
 from conformance.protocol.judge import Result
 from conformance.targets.target import Target
-from refopt.rule import rules
+from refopt.registry import rules
 
 
 class Tally(NamedTuple):

@@ -148,7 +148,7 @@ def late_steps(recipes: Recipes, prefix: str = "") -> Iterator[Case]:
 
 def standard(recipes: Recipes, *options: dict[str, Any], matrices: bool = False) -> list[Case]:
     """The cases that every Euclidean rule gets. `options` are the settings worth combining."""
-    sized = at_scale.whole_tensors if recipes.kind.WHOLE_TENSOR else at_scale.elementwise
+    sized = at_scale.elementwise if recipes.kind.POINTWISE else at_scale.whole_tensors
     cases = [
         *trajectories(recipes),
         *late_steps(recipes),
@@ -188,4 +188,4 @@ def standard(recipes: Recipes, *options: dict[str, Any], matrices: bool = False)
                     **chosen,
                 )
             )
-    return cases if recipes.kind.WHOLE_TENSOR else [*cases, row_gradient(recipes)]
+    return [*cases, row_gradient(recipes)] if recipes.kind.POINTWISE else cases

@@ -90,7 +90,7 @@ def layouts(recipes: Recipes) -> Iterator[Case]:
 
     def case(name: str, catches: str, shape: Shape, **settings: Any) -> Case:
         needs = ["any-rank"] * (len(shape) > 2)
-        if recipes.kind.WHOLE_TENSOR:
+        if not recipes.kind.POINTWISE:
             small = (3, 2, 2, 4) if len(shape) > 2 else (5, 7)
             return recipes.case(name, catches, shapes=[small], steps=2, needs=needs, **settings)
         return large(recipes, name, catches, [(0, shape)], needs=needs, **settings)

@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from types import CodeType
 from typing import Any
 
-from refopt.rule import blank_state_of
+from refopt.stepping import blank_state_of
 
 
 @dataclass(frozen=True)

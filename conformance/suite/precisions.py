@@ -104,7 +104,7 @@ class _StoringRun(ReferenceRun):
             orders = state.moment_orders()
             moments: dict[str, Any] = {
                 name: self.stored(path, moment, signed=orders[name] == 1)
-                for name, moment in state.moments().items()
+                for name, moment in state.arrays().items()
             }
             states[path] = replace(state, **moments)
         self.state = replace(self.state, parameters=states)

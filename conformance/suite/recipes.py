@@ -198,6 +198,6 @@ def _recorded_state(
         for size in (4, 1, 0.25):
             x, state = rule.step(x, size * ordinary(rng, x.shape), state)
         kept = "float64" if dtype == "float64" else "float32"
-        moments = {key: moment.astype(kept) for key, moment in state.moments().items()}
+        moments = {key: moment.astype(kept) for key, moment in state.arrays().items()}
         parameters[name], states[name] = x, {"step": t - 1} | moments
     return states

@@ -118,7 +118,7 @@ def depends_on_size(case: Case) -> bool:
         return bool(case.tensors)
     patterns = case.request["parameters"]
     grows = any(tuple(shape) != patterns[source].shape for source, shape in case.tensors)
-    return grows and rule_of(case.request).WHOLE_TENSOR
+    return grows and not rule_of(case.request).POINTWISE
 
 
 def with_gathered_expectations(case: Case, full: Case) -> Case:

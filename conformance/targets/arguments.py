@@ -53,7 +53,6 @@ def find_arguments(
 ) -> Arguments:
     """The settings that the signature names, and those that get through its `**kwargs`."""
     settings = {k: v for k, v in rule.settings().items() if k not in NOT_PASSED}
-    settings["maximize"] = False
     named = named_parameters(function)
     is_open = any(p.kind is p.VAR_KEYWORD for p in inspect.signature(function).parameters.values())
     found = {ours: tuple(theirs.replace(",", " ").split()) for ours, theirs in declared.items()}

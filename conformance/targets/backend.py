@@ -21,7 +21,7 @@ from mlx_backend.kernels.device import SIMULATOR, Device, acting_as, current
 from mlx_backend.kernels.dtypes import from_numpy, to_numpy
 from mlx_backend.kernels.launchers import compiler
 from refopt.arrays import Array
-from refopt.rule import rules
+from refopt.registry import rules
 
 # These must be right however coarsely a GPU multiplies matrices, so they get its default.
 EXACT_MAPS = {f"manifold.{name}" for name in ("project", "exp", "log", "distance")}
@@ -55,8 +55,8 @@ class BackendRun(Run):
             self.optimizer.init(self.parameters)
 
     def build(self) -> None:
-        settings = requests.rule_of(self.request).settings() | (self.request["clipping"] or {})
-        settings["groups"] = requests.optimizer_of(self.request).groups
+        spec = requests.optimizer_of(self.request)
+        settings = spec.rule.settings() | (self.request["clipping"] or {}) | {"groups": spec.groups}
         optimizer = self.optimizer = getattr(mlx_backend, self.request["rule"])(**settings)
 
         def apply(gradients: dict[str, Any], parameters: dict[str, mx.array]) -> Any:
@@ -106,7 +106,7 @@ class BackendRun(Run):
 
 class BackendTarget(Target):
     version = f"MLX {mx.__version__}"  # type: ignore[attr-defined]
-    supports = {"*": {"*", *requests.LATER_SETTINGS, *requests.LATER_FEATURES}}  # noqa: RUF012
+    supports = {"*": requests.EVERYTHING}  # noqa: RUF012
 
     def __init__(self, device: str | None, compiled: bool) -> None:
         if device == SIMULATOR.name:

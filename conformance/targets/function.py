@@ -44,7 +44,7 @@ class FunctionRun(StatefulRun):
         for group in self.groups:
             rule = requests.rule_of(group.request)
             for path in group.paths:
-                moments = rule.blank_state(self.parameters[path].shape).moments()
+                moments = rule.blank_state(self.parameters[path].shape).arrays()
                 self.states[path] = {name: self.widened(m) for name, m in moments.items()}
 
     def widened(self, array: Array) -> Array:

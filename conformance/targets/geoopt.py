@@ -47,7 +47,7 @@ class GeooptRun(TorchRun):
     def kept(self, path: str) -> dict[str, Any]:
         blank = requests.rule_of(self.request).blank_state(tuple(self.parameters[path].shape))
         kept = super().kept(path)
-        moments = {name: moment for name, moment in blank.moments().items() if name in kept}
+        moments = {name: moment for name, moment in blank.arrays().items() if name in kept}
         return kept | {k: kept[k][tuple(map(slice, m.shape))] for k, m in moments.items()}
 
 

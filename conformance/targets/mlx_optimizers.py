@@ -18,7 +18,7 @@ from conformance.targets.target import Target
 from conformance.targets.wrapper import WITH_VIEWS, Keywords, Make, Wrapper
 from mlx_backend.kernels.dtypes import from_numpy, to_numpy
 from refopt.arrays import Array
-from refopt.rule import rules
+from refopt.registry import rules
 
 
 class MLXRun(StatefulRun):

@@ -5,7 +5,7 @@ import re
 from typing import Any
 
 from conformance.targets.target import CannotRunError
-from refopt.rule import rules
+from refopt.registry import rules
 
 # The words of "FusedAdamW8bit", "CPUAdam" or "adam_step".
 WORD = re.compile(r"[A-Z]+(?![a-z])|[A-Z]?[a-z]+|\d+")

@@ -13,7 +13,7 @@ from conformance.targets.function import FunctionTarget
 from conformance.targets.names import rule_in_name
 from conformance.targets.source import load_file
 from conformance.targets.target import CannotRunError, Target
-from refopt.rule import rules
+from refopt.registry import rules
 from refopt.validation import choose
 
 # For the base class of a library's optimizers: its wrapper's module and class, and its dialect.

@@ -28,10 +28,7 @@ class ReferenceRun(Run):
         gradients = requests.gradients_of(
             step, lambda g: self.laid_out("gradients", g, np.asanyarray)
         )
-        downhill = (
-            {k: -g for k, g in gradients.items()} if self.request.get("maximize") else gradients
-        )
-        self.parameters, self.state = optimizer.step(self.parameters, downhill, self.state)
+        self.parameters, self.state = optimizer.step(self.parameters, gradients, self.state)
         return {path: g for path, g in gradients.items() if isinstance(g, np.ndarray)}
 
     def saved(self) -> refopt.OptimizerState:
@@ -56,7 +53,7 @@ class ReferenceRun(Run):
 class ReferenceTarget(Target):
     name = "refopt"
     version = f"NumPy {np.__version__}"
-    supports = {"*": {"*", *requests.LATER_SETTINGS, *requests.LATER_FEATURES}}  # noqa: RUF012
+    supports = {"*": requests.EVERYTHING}  # noqa: RUF012
 
     def run(self, request: Request) -> Reply:
         if request["kind"] == "call":

@@ -72,7 +72,7 @@ class StateForm:
             for path in group.paths:
                 x = run.request["parameters"][path]
                 started = (run.request["state"] or {}).get(path, {})
-                like = rule.blank_state(x.shape).moments()
+                like = rule.blank_state(x.shape).arrays()
                 like |= {name: moment for name, moment in started.items() if name != "step"}
                 # An optimizer may well keep nothing for a parameter without elements.
                 states[path] = self._fields(run, path, like) if x.size else like

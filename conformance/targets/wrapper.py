@@ -15,7 +15,8 @@ from conformance.targets.names import rule_in_name
 from conformance.targets.probe import StateAccess, find_state, probe_request
 from conformance.targets.state import StatefulRun
 from conformance.targets.target import Target
-from refopt.rule import Rule, rule_named
+from refopt.registry import rule_named
+from refopt.rule import Rule
 
 Make = Callable[..., Any]
 # From a request, or that of one of its groups, to the keywords for the constructor.

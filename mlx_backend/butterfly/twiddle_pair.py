@@ -111,4 +111,4 @@ class TwiddleOptState:
 
 def _has_begun(state: refopt.State) -> bool:
     """The reference has None in place of a state that is still blank."""
-    return bool(state.step) or any(moment.any() for moment in state.moments().values())
+    return bool(state.step) or any(moment.any() for moment in state.arrays().values())

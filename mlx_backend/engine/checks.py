@@ -12,8 +12,8 @@ from mlx_backend.kernels.workarounds import try_eval
 from mlx_backend.state.packing import ParameterInfo
 from refopt.arrays import FLOATS
 from refopt.rows import check_rows
-from refopt.rule import check_gradient_shape
 from refopt.rules.riemannian import RiemannianRule
+from refopt.stepping import check_gradient_shape
 from refopt.trees import Tree
 
 
@@ -71,7 +71,7 @@ def examine(
     """
     check_floats("the parameter", x)
     if known and known.shape != x.shape:
-        stateful = settings.rule_for(path, known.group)[0].blank_state(known.shape).moments()
+        stateful = settings.rule_for(path, known.group)[0].blank_state(known.shape).arrays()
         if stateful and g is not None:
             raise ValueError(
                 f"it has shape {x.shape}, but its state is for {known.shape}. "
@@ -86,7 +86,7 @@ def examine(
     if g is not None:
         check_gradient(x, g)
     if isinstance(g, tuple):
-        rule.check_row_gradient(x.shape)
+        rule.check_row_gradient(x.shape, rule.works_by_row(x.shape))
     if not known and x.size and isinstance(rule, RiemannianRule) and rule.coupled_axes:
         x = _on_manifold(rule.manifold, x, parameters)
     return info, x

@@ -6,7 +6,7 @@ from collections.abc import Collection
 from typing import Any
 
 from mlx_backend.optimizers.signatures import Shared
-from refopt.rule import rules
+from refopt.registry import rules
 
 OTHER_NAMES = {"lr": "learning_rate", "wd": "weight_decay", "schedule": "learning_rate"}
 OTHER_NAMES |= {"epsilon": "eps", "clipnorm": "max_tensor_norm", "param_groups": "groups"}

@@ -129,7 +129,7 @@ def check_shapes(saved: Checkpoint, weights: Mapping[str, Array]) -> None:
     for path, slot in saved.slots.items():
         if (x := weights.get(path)) is not None:
             shape = (*x.shape, 2) if x.dtype.kind == "c" else x.shape
-            if shape != slot.shape and saved.state.parameters[path].moments():
+            if shape != slot.shape and saved.state.parameters[path].arrays():
                 raise RecordError(
                     f"parameter {path!r} has shape {x.shape}, but its state is for {slot.shape}"
                 )

@@ -37,7 +37,7 @@ from mlx_backend.state.entries import Entries, groups_with_velocity
 from mlx_backend.state.numbers import entry, places, values_in, vector_number, written
 from mlx_backend.state.store import StateStore
 from mlx_backend.state.switching import switch
-from refopt.rule import rule_named
+from refopt.registry import rule_named
 from refopt.validation import NonNegative, conform
 
 Schedule = Callable[[mx.array], Any]

@@ -117,7 +117,7 @@ def first_nan(run: list[Checkpoint]) -> str | None:
     with np.errstate(all="ignore"):
         for saved in run:
             for path, state in saved.state.parameters.items():
-                for name, array in (*state.moments().items(), ("value", weights.get(path))):
+                for name, array in (*state.arrays().items(), ("value", weights.get(path))):
                     if array is not None and _has_nan(array):
                         return f"the {name} of parameter {path!r}"
     return None

@@ -14,7 +14,7 @@ import refopt
 from mlx_backend.engine.step import Switches
 from mlx_backend.engine.update import update_of
 from mlx_backend.state.numbers import places, values_in
-from refopt.rule import rule_named
+from refopt.registry import rule_named
 
 CLIPPING = frozenset(refopt.Clipping.__dataclass_fields__)
 # Stands for a number that is at 0 for now, where 0 itself would switch something off or be

@@ -24,6 +24,11 @@ class Shared(TypedDict, total=False):
     state_dtype: Literal["float32", "bfloat16", "int8"] | None
     rounding: Literal["residual", "stochastic"]
     shared_step: bool
+    maximize: bool
+    cautious: Literal[False, True, "rescaled"]
+    cautious_decay: bool
+    lookahead: tuple[Number, Number] | None
+    ema: Number | None
     dialect: str | None
     shard_state: bool
     distributed_group: Any

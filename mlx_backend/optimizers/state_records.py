@@ -59,7 +59,7 @@ def adopt_parameter_state(part: Part, path: str, state: object) -> None:
         member = _member(part, path)
         rule, info = member.rule, member.info
         checkpoints.check_fit(path, rule, info.shape, state)
-        if unused := sorted(state.moments().keys() - rule.blank_state(info.shape).moments().keys()):
+        if unused := sorted(state.arrays().keys() - rule.blank_state(info.shape).arrays().keys()):
             raise RecordError(f"parameter {path!r}: this optimizer keeps no {unused[0]}")
         fields = copied_fields(fields_of(state), info.dtype == "float64")
         new = ParameterState(info, member.cohort, None, fields)

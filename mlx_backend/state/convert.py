@@ -27,7 +27,7 @@ def saved_states(store: StateStore) -> list[ParameterState]:
 def state_of(rule: refopt.Rule[Any], shape: Shape, steps: Any, fields: Any) -> refopt.State:
     """One parameter's state in the reference's form, from its SavedFields."""
     blank, arrays = rule.blank_state(shape), dict(fields)
-    for name, moment in blank.moments().items():
+    for name, moment in blank.arrays().items():
         if name + TOP in arrays:
             arrays[name] = Blocks(arrays[name], arrays.pop(name + TOP))
         elif name not in arrays:  # an empty parameter stores nothing
@@ -38,7 +38,7 @@ def state_of(rule: refopt.Rule[Any], shape: Shape, steps: Any, fields: Any) -> r
 def fields_of(state: refopt.State) -> SavedFields:
     """The inverse of `state_of`."""
     arrays = {} if state.residual is None else {RESIDUAL: state.residual}
-    for name, moment in state.moments().items():
+    for name, moment in state.arrays().items():
         if isinstance(moment, Blocks):
             arrays |= {name: moment.codes, name + TOP: moment.top}
         else:

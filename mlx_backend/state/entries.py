@@ -51,7 +51,7 @@ def shown_moments(rule: refopt.Rule[Any], shape: Shape) -> dict[str, tuple[str, 
         if rule.factored_axes(shape) == (-2, -1):
             squeezed = {"row_var": shape[:-1], "col_var": shape[:-2] + shape[-1:]}
     shown: dict[str, tuple[str, Shape]] = {}
-    for name, moment in rule.blank_state(shape).moments().items():
+    for name, moment in rule.blank_state(shape).arrays().items():
         theirs = names.get(name, name)
         shown[name if theirs in shown else theirs] = name, squeezed.get(name, moment.shape)
     return shown
@@ -97,7 +97,7 @@ def read_entries(
         shown = shown_moments(rule, info.shape)
         needed = {name: shape for name, (_, shape) in shown.items()} or {UNUSED: info.shape}
         if found == needed:
-            blank = rule.blank_state(info.shape).moments()
+            blank = rule.blank_state(info.shape).arrays()
             fields = {ours: moments[k].reshape(blank[ours].shape) for k, (ours, _) in shown.items()}
             return info, fields | _residual(path, info, entries)
     raise refopt.RecordError(

@@ -43,7 +43,7 @@ def field_layout(rule: refopt.Rule[Any], shape: Shape, dtype: str) -> dict[str, 
         return {}
     blank, layout = rule.blank_state(shape), {}
     kept = rule.state_dtype or ("float64" if dtype == "float64" else "float32")
-    for name, moment in blank.moments().items():
+    for name, moment in blank.arrays().items():
         layout[name] = moment.shape, getattr(mx, kept)
         if kept == "int8":
             layout[name] = shape, mx.int8 if blank.moment_orders()[name] == 1 else mx.uint8
@@ -95,7 +95,7 @@ def _span(name: str, start: int, stop: int) -> slice:
 
 def stored_fields(rule: refopt.Rule[Any], shape: Shape, dtype: str, fields: Fields) -> Fields:
     """One parameter's arrays, stored as this rule stores them. Missing ones start afresh."""
-    layout, blank = field_layout(rule, shape, dtype), rule.blank_state(shape).moments()
+    layout, blank = field_layout(rule, shape, dtype), rule.blank_state(shape).arrays()
     result: Fields = {}
     for name, (own_shape, kept) in layout.items():
         if name in result:

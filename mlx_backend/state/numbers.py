@@ -95,7 +95,8 @@ def vector_of(kind: type, values: dict[str, Any]) -> mx.array:
     """The vector with these values. None counts as 0."""
     entries = []
     for name, own in places(kind).items():
-        for place, value in zip(own, values[name] if len(own) > 1 else [values[name]], strict=True):
+        given = values[name] or [None] * len(own) if len(own) > 1 else [values[name]]
+        for place, value in zip(own, given, strict=True):
             entries += place.entries(float(value or 0))
     return mx.array(entries)
 

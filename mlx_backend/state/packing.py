@@ -211,7 +211,7 @@ def packs_of(
 
     `buffers` is how many arrays a kernel can bind, if the device has such a limit.
     """
-    limits = IN_A_STACK if rule.WHOLE_TENSOR else IN_ONE_DISPATCH if buffers else BY_COPYING
+    limits = IN_A_STACK if not rule.POINTWISE else IN_ONE_DISPATCH if buffers else BY_COPYING
     packs, by_shape = [], defaultdict(list)
     mixed: dict[Any, list[ParameterInfo]] = defaultdict(list)
     for member in sorted(members, key=lambda member: (member.shape[1:], member.shape, member.path)):

@@ -22,7 +22,7 @@ def switch(store: StateStore, settings: refopt.Optimizer) -> None:
     waiting, states = _waiting(store), store.unpacked()
     for (path, shape, _, group, _, partial), _, _, fields in states:
         rules = store.members[path].rule, settings.rule_for(path, group)[0]
-        old, new = (rule.blank_state(shape).moments() for rule in rules)
+        old, new = (rule.blank_state(shape).arrays() for rule in rules)
         for name in sorted(old.keys() & fields.keys() - new.keys()):
             if partial:
                 raise ValueError(f"the state is sharded, so its {name} cannot be switched off")

@@ -46,7 +46,7 @@ def read(path: str, rule: Rule[Any], entry: Entry) -> tuple[Slot, State] | None:
         return None
     shape = shape_of(repr(path), moments) or ()
     blank = rule.blank_state(shape)
-    names = {TORCH_MOMENTS.get(name, name): name for name in blank.moments()}
+    names = {TORCH_MOMENTS.get(name, name): name for name in blank.arrays()}
     found = {name: moment.shape for name, moment in moments.items()}
     needed = {theirs: getattr(blank, ours).shape for theirs, ours in names.items()}
     if found != needed:
@@ -76,7 +76,7 @@ def written(path: str, kind: type[Rule[Any]], slot: Slot, state: State, x: Any) 
     import torch
 
     entry = {"step": torch.tensor(float(state.step))}
-    for name, moment in state.moments().items():
+    for name, moment in state.arrays().items():
         dtype = torch.float64 if slot.dtype == "float64" else torch.float32
         tensor = torch.tensor(storage.decode(moment), dtype=dtype)
         entry[TORCH_MOMENTS.get(name, name)] = (

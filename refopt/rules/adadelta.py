@@ -13,6 +13,7 @@ import numpy as np
 
 from refopt.arrays import Array, SecondMoment, zeros
 from refopt.configuration import Dialects
+from refopt.registry import register
 from refopt.rule import Rule
 from refopt.rules.weight_decay import decay
 from refopt.state import State
@@ -27,6 +28,7 @@ class AdaDeltaState(State):
     acc_delta: SecondMoment
 
 
+@register
 @dataclass(frozen=True)
 class AdaDelta(Rule[AdaDeltaState]):
     """Gradient descent that learns its own step length.
@@ -48,6 +50,8 @@ class AdaDelta(Rule[AdaDeltaState]):
     _: KW_ONLY
     weight_decay: NonNegative = 0.0
     decoupled_decay: bool = False
+
+    POINTWISE = True
 
     def init(self, x: Array) -> AdaDeltaState:
         """Both averages start at zero."""

@@ -14,6 +14,7 @@ import numpy as np
 
 from refopt.arrays import Array, FirstMoment, SecondMoment, Shape, floored, zeros
 from refopt.configuration import Dialects
+from refopt.registry import register
 from refopt.rule import Rule
 from refopt.state import State
 from refopt.validation import DecayRate, NonNegative, Positive, PositiveCount, Range
@@ -29,6 +30,7 @@ class AdafactorState(State):
     exp_avg: FirstMoment | None = None
 
 
+@register
 @dataclass(frozen=True)
 class Adafactor(Rule[AdafactorState]):
     """Adaptive steps with factored second moments.
@@ -69,8 +71,6 @@ class Adafactor(Rule[AdafactorState]):
     decay_scale: Literal["lr", "alpha", "one"] = "lr"
     rms_after_decay: bool = False
     min_dim_to_factor: PositiveCount | None = None
-
-    WHOLE_TENSOR = True
 
     def factored_axes(self, shape: Shape) -> tuple[int, int] | None:
         """The axes that number the rows and the columns, counted from the end, if any."""

@@ -14,6 +14,7 @@ import numpy as np
 
 from refopt.arrays import Array, SecondMoment, filled, floored
 from refopt.configuration import Dialects
+from refopt.registry import register
 from refopt.rule import Rule
 from refopt.rules.weight_decay import decay
 from refopt.state import State
@@ -27,6 +28,7 @@ class AdagradState(State):
     sum: SecondMoment
 
 
+@register
 @dataclass(frozen=True)
 class Adagrad(Rule[AdagradState]):
     """Gradient descent scaled by the whole history.
@@ -53,6 +55,8 @@ class Adagrad(Rule[AdagradState]):
     weight_decay: NonNegative = 0.0
     decoupled_decay: bool = False
     eps_inside_root: bool = False
+
+    POINTWISE = True
 
     def init(self, x: Array) -> AdagradState:
         """The sum starts at `initial_accumulator_value`."""

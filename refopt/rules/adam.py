@@ -14,6 +14,7 @@ import numpy as np
 
 from refopt.arrays import Array, FirstMoment, SecondMoment, floored, zeros
 from refopt.configuration import Dialects
+from refopt.registry import register
 from refopt.rule import Rule
 from refopt.rules.weight_decay import decay
 from refopt.state import State
@@ -29,6 +30,7 @@ class AdamState(State):
     max_exp_avg_sq: SecondMoment | None = None
 
 
+@register
 @dataclass(frozen=True)
 class Adam(Rule[AdamState]):
     """Adaptive moment estimation.
@@ -61,6 +63,8 @@ class Adam(Rule[AdamState]):
     eps_hat: bool = False
     max_after_correction: bool = False
     eps_as_floor: bool = False
+
+    POINTWISE = True
 
     def init(self, x: Array) -> AdamState:
         """All averages start at zero."""

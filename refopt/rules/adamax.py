@@ -13,6 +13,7 @@ import numpy as np
 
 from refopt.arrays import Array, FirstMoment, SecondMoment, floored, zeros
 from refopt.configuration import Dialects
+from refopt.registry import register
 from refopt.rule import Rule
 from refopt.rules.weight_decay import decay
 from refopt.state import State
@@ -27,6 +28,7 @@ class AdamaxState(State):
     exp_inf: SecondMoment
 
 
+@register
 @dataclass(frozen=True)
 class Adamax(Rule[AdamaxState]):
     """Adam in the maximum norm.
@@ -52,6 +54,8 @@ class Adamax(Rule[AdamaxState]):
     bias_correction: bool = True
     decoupled_decay: bool = False
     eps_outside_max: bool = False
+
+    POINTWISE = True
 
     def init(self, x: Array) -> AdamaxState:
         """Both moments start at zero."""

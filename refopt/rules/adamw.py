@@ -10,10 +10,12 @@ from dataclasses import dataclass, field
 from typing import ClassVar
 
 from refopt.configuration import Dialects
+from refopt.registry import register
 from refopt.rules.adam import Adam
 from refopt.validation import NonNegative
 
 
+@register
 @dataclass(frozen=True)
 class AdamW(Adam):
     """Adam's step after x ← (1 − lr · weight_decay) · x. The arguments and state are Adam's.

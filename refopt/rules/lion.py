@@ -13,6 +13,7 @@ import numpy as np
 
 from refopt.arrays import Array, FirstMoment, zeros
 from refopt.configuration import Dialects
+from refopt.registry import register
 from refopt.rule import Rule
 from refopt.rules.weight_decay import decay
 from refopt.state import State
@@ -26,6 +27,7 @@ class LionState(State):
     exp_avg: FirstMoment
 
 
+@register
 @dataclass(frozen=True)
 class Lion(Rule[LionState]):
     """Descent along the sign of the momentum.
@@ -42,6 +44,8 @@ class Lion(Rule[LionState]):
     learning_rate: NonNegative = 1e-4
     betas: tuple[DecayRate, DecayRate] = (0.9, 0.99)
     weight_decay: NonNegative = 0.0
+
+    POINTWISE = True
 
     def init(self, x: Array) -> LionState:
         """The average starts at zero."""

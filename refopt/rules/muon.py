@@ -14,6 +14,7 @@ import numpy as np
 
 from refopt.arrays import Array, FirstMoment, zeros
 from refopt.configuration import Dialects
+from refopt.registry import register
 from refopt.rule import Rule
 from refopt.rules.weight_decay import decay
 from refopt.state import State
@@ -29,6 +30,7 @@ class MuonState(State):
     velocity: FirstMoment
 
 
+@register
 @dataclass(frozen=True)
 class Muon(Rule[MuonState]):
     """Momentum, orthogonalized.
@@ -67,8 +69,6 @@ class Muon(Rule[MuonState]):
     average_gradients: bool = True
     bias_correction: bool = False
     eps_as_floor: bool = True
-
-    WHOLE_TENSOR = True
 
     def init(self, x: Array) -> MuonState:
         """The momentum starts at zero."""

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 from refopt.arrays import Array, Shape
-from refopt.manifolds import Euclidean, Manifold
+from refopt.manifolds import Euclidean, LearnedCurvature, Manifold
 from refopt.rule import Rule, S
 from refopt.validation import NonNegative, PositiveCount
 
@@ -29,6 +29,15 @@ class RiemannianRule(Rule[S]):
     def coupled_axes(self) -> int:
         """The axes of one point."""
         return self.manifold.POINT_AXES
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.ema is not None and isinstance(self.manifold, LearnedCurvature):
+            raise ValueError("ema cannot average points whose curvature changes from step to step")
+
+    def projected(self, x: Array) -> Array:
+        """The manifold's projection."""
+        return self.manifold.project(x)
 
     def tangent_gradient(self, x: Array, g: Array) -> Array:
         """riemannian_gradient(x, g + weight_decay · decay_gradient(x)), for a g that is bounded."""

@@ -11,6 +11,7 @@ from dataclasses import KW_ONLY, dataclass
 import numpy as np
 
 from refopt.arrays import Array, SecondMoment, floored, zeros
+from refopt.registry import register
 from refopt.rules.riemannian import RiemannianRule
 from refopt.state import State
 from refopt.validation import NonNegative
@@ -23,6 +24,7 @@ class RiemannianAdagradState(State):
     sum: SecondMoment
 
 
+@register
 @dataclass(frozen=True)
 class RiemannianAdagrad(RiemannianRule[RiemannianAdagradState]):
     """Adagrad on a manifold. `RiemannianRule` has `manifold`, `weight_decay` and `stabilize`.
@@ -41,6 +43,8 @@ class RiemannianAdagrad(RiemannianRule[RiemannianAdagradState]):
     eps: NonNegative = 1e-10
     _: KW_ONLY
     lr_decay: NonNegative = 0.0
+
+    POINTWISE = True
 
     def init(self, x: Array) -> RiemannianAdagradState:
         """The sum starts at zero."""

@@ -14,6 +14,7 @@ import numpy as np
 
 from refopt.arrays import Array, FirstMoment, SecondMoment, floored, zeros
 from refopt.configuration import Dialects
+from refopt.registry import register
 from refopt.rules.riemannian import RiemannianRule
 from refopt.state import State
 from refopt.validation import DecayRate, NonNegative
@@ -28,6 +29,7 @@ class RiemannianAdamState(State):
     max_exp_avg_sq: SecondMoment | None = None
 
 
+@register
 @dataclass(frozen=True)
 class RiemannianAdam(RiemannianRule[RiemannianAdamState]):
     """Adam on a manifold. `RiemannianRule` has `manifold`, `weight_decay` and `stabilize`.
@@ -51,6 +53,8 @@ class RiemannianAdam(RiemannianRule[RiemannianAdamState]):
     amsgrad: bool = False
     lr_decay: NonNegative = 0.0
     eps_hat: bool = False
+
+    POINTWISE = True
 
     def init(self, x: Array) -> RiemannianAdamState:
         """All averages start at zero."""

@@ -11,6 +11,7 @@ from typing import ClassVar
 
 from refopt.arrays import Array, FirstMoment, zeros
 from refopt.configuration import Dialects
+from refopt.registry import register
 from refopt.rules.riemannian import RiemannianRule
 from refopt.state import State
 from refopt.validation import DecayRate, NonNegative
@@ -23,6 +24,7 @@ class RiemannianSGDState(State):
     velocity: FirstMoment | None = None
 
 
+@register
 @dataclass(frozen=True)
 class RiemannianSGD(RiemannianRule[RiemannianSGDState]):
     """SGD on a manifold. `RiemannianRule` has `manifold`, `weight_decay` and `stabilize`.
@@ -44,7 +46,8 @@ class RiemannianSGD(RiemannianRule[RiemannianSGDState]):
     dampening: DecayRate = 0.0
     nesterov: bool = False
 
-    OPTIONAL_MOMENTS = ("velocity",)
+    POINTWISE = True
+    OPTIONAL_ARRAYS = ("velocity",)
 
     def init(self, x: Array) -> RiemannianSGDState:
         """The velocity starts at zero."""

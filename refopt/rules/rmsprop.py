@@ -14,6 +14,7 @@ import numpy as np
 
 from refopt.arrays import Array, FirstMoment, SecondMoment, filled, floored, zeros
 from refopt.configuration import Dialects
+from refopt.registry import register
 from refopt.rule import Rule
 from refopt.rules.weight_decay import decay
 from refopt.state import State
@@ -29,6 +30,7 @@ class RMSpropState(State):
     velocity: FirstMoment | None = None
 
 
+@register
 @dataclass(frozen=True)
 class RMSprop(Rule[RMSpropState]):
     """Gradient descent scaled by a moving root mean square.
@@ -65,7 +67,8 @@ class RMSprop(Rule[RMSpropState]):
     bias_correction: bool = False
     initial_accumulator_value: NonNegative = 0.0
 
-    OPTIONAL_MOMENTS = ("velocity",)
+    POINTWISE = True
+    OPTIONAL_ARRAYS = ("velocity",)
 
     def __post_init__(self) -> None:
         super().__post_init__()

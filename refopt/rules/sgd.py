@@ -13,6 +13,7 @@ from typing import ClassVar
 
 from refopt.arrays import Array, FirstMoment, zeros
 from refopt.configuration import Dialects
+from refopt.registry import register
 from refopt.rule import Rule
 from refopt.rules.weight_decay import decay
 from refopt.state import State
@@ -26,6 +27,7 @@ class SGDState(State):
     velocity: FirstMoment | None = None
 
 
+@register
 @dataclass(frozen=True)
 class SGD(Rule[SGDState]):
     """Gradient descent, with optional momentum.
@@ -58,7 +60,8 @@ class SGD(Rule[SGDState]):
     damp_lookahead: bool = False
     lr_in_buffer: bool = False
 
-    OPTIONAL_MOMENTS = ("velocity",)
+    POINTWISE = True
+    OPTIONAL_ARRAYS = ("velocity",)
 
     def init(self, x: Array) -> SGDState:
         """The velocity starts at zero."""

@@ -14,6 +14,7 @@ import numpy as np
 
 from refopt.arrays import Array, FirstMoment, SecondMoment, Shape, floored, norm, zeros
 from refopt.configuration import Dialects
+from refopt.registry import register
 from refopt.rule import Rule
 from refopt.state import State
 from refopt.validation import DecayRate, NonNegative, Positive
@@ -29,6 +30,7 @@ class TwiddleState(State):
     exp_avg_sq: SecondMoment | None = None
 
 
+@register
 @dataclass(frozen=True)
 class Twiddle(Rule[TwiddleState]):
     """Descent on the unit circle. The parameter's elements are (re, im) pairs, in order.
@@ -56,8 +58,17 @@ class Twiddle(Rule[TwiddleState]):
     project: bool = True
     damping: Positive = 1e-3
 
-    WHOLE_TENSOR = True
     TINY = 1e-12  # a twiddle smaller than this has no direction
+
+    @property
+    def is_constrained(self) -> bool:
+        """Twiddles lie on the circle, unless Cartesian SGD is told not to return there."""
+        return self.project or self.on_angles or self.method != "sgd"
+
+    def projected(self, x: Array) -> Array:
+        """Each pair, scaled to length 1."""
+        w = x.reshape(-1, 2)
+        return (w / np.maximum(norm(w), self.TINY)).reshape(x.shape) if self.is_constrained else x
 
     def check_parameter(self, shape: Shape, dtype: str) -> None:
         """Raise unless the parameter holds pairs that can stay on the circle."""

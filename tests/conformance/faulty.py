@@ -93,9 +93,9 @@ def overlapping(chunk):
             return np.where((index % chunk == 0) & (index > 0), second, first)
 
         run.parameters = {k: merged(x, run.parameters[k]) for k, x in once.items()}
-        twice = {k: own.moments() for k, own in run.state.parameters.items()}
+        twice = {k: own.arrays() for k, own in run.state.parameters.items()}
         states = {
-            k: replace(own, **{n: merged(m, twice[k][n]) for n, m in own.moments().items()})
+            k: replace(own, **{n: merged(m, twice[k][n]) for n, m in own.arrays().items()})
             for k, own in state.parameters.items()
         }
         run.state = replace(state, parameters=states)

@@ -5,7 +5,7 @@ import pytest
 
 import refopt
 from conformance import cases
-from refopt.rule import rules
+from refopt.registry import rules
 from tests.support import command
 
 

@@ -8,7 +8,7 @@ from conformance.protocol.judge import judge
 from conformance.suite.spreading import picks, spread
 from conformance.targets.reference import ReferenceTarget
 from conformance.targets.target import Target
-from refopt.rule import rules
+from refopt.registry import rules
 
 LARGE = [case for case in runner.select() if case.tensors]
 

@@ -12,7 +12,7 @@ import mlx_backend as optim
 from mlx_backend.engine.update import Update, implements
 from mlx_backend.manifolds import spec_of
 from mlx_backend.optimizers.signatures import Shared
-from refopt.rule import rules
+from refopt.registry import rules
 from tests.mlx_backend.helpers import module, network, ones_for, snapshot, stepper
 from tests.support import EUCLIDEAN, same_bits
 

@@ -9,7 +9,7 @@ import refopt
 from mlx_backend.engine.update import update_of
 from mlx_backend.optimizers.settings import CLIPPING, entries_of
 from mlx_backend.state.numbers import places
-from refopt.rule import rules
+from refopt.registry import rules
 from tests.mlx_backend.helpers import on
 
 # Values at which the steps are smooth enough for a difference to be a derivative.

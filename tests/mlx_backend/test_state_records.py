@@ -265,6 +265,6 @@ def test_infinite_and_huge_twiddles_step_as_in_the_reference(settings):
     got = np.array(optimizer.apply_gradients(*tree_map(mx.array, [g, x])))
     np.testing.assert_allclose(got, expected, rtol=1e-6, atol=1e-6, equal_nan=False)
     assert (got[np.isinf(x)] == x[np.isinf(x)]).all()
-    for name, moment in state.parameters[""].moments().items():
-        own = optimizer.state.recorded().parameters[""].moments()[name]
+    for name, moment in state.parameters[""].arrays().items():
+        own = optimizer.state.recorded().parameters[""].arrays()[name]
         np.testing.assert_allclose(own, moment, rtol=1e-5, equal_nan=False)

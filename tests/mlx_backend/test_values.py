@@ -24,7 +24,7 @@ pytestmark = pytest.mark.usefixtures("unfused")
 
 def moments(optimizer, path=""):
     state = optimizer.checkpoint().state.parameters[path]
-    return {name: decode(moment) for name, moment in state.moments().items()}
+    return {name: decode(moment) for name, moment in state.arrays().items()}
 
 
 def run(optimizer, x, gradients):

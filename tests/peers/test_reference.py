@@ -19,7 +19,7 @@ from conformance.suite.restating import restated
 from conformance.suite.tolerances import outputs, with_expectations
 from conformance.targets import open_targets
 from conformance.targets.geoopt import MAPS, their_manifold
-from refopt.rule import rules
+from refopt.registry import rules
 from tests.support import EUCLIDEAN, MANIFOLDS
 
 IN_GEOOPT = [pair for pair in MANIFOLDS if not isinstance(pair[0], refopt.Grassmann)]

@@ -18,7 +18,7 @@ from hypothesis.extra.numpy import array_shapes, arrays
 import refopt
 from refopt import RecordError
 from refopt.records import cbor, files
-from refopt.rule import rules
+from refopt.registry import rules
 from tests.support import same_bits, settings_for
 
 FORMAT_1 = Path(__file__).parent / "format1"

@@ -6,7 +6,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import refopt
-from refopt.rule import rules
+from refopt.registry import rules
 from tests.support import EUCLIDEAN, same_bits, settings_for
 
 
@@ -75,7 +75,7 @@ def test_a_step_is_pure_and_keeps_the_dtype(name, seed, dtype):
     before = [
         x.copy(),
         g.copy(),
-        dataclasses.replace(state, **{k: m.copy() for k, m in state.moments().items()}),
+        dataclasses.replace(state, **{k: m.copy() for k, m in state.arrays().items()}),
     ]
     new, new_state = rule.step(x, g, state)
     assert same_bits(before, [x, g, state])
@@ -102,7 +102,7 @@ def test_scalars_and_empty_arrays(name, shape):
         (lambda: refopt.Adam(amsgrad="no"), TypeError, "amsgrad"),
         (lambda: refopt.Adam.like("pytorch"), ValueError, "Did you mean torch"),
         (lambda: refopt.Lion.like("torch"), ValueError, "dialect of Lion"),
-        (lambda: refopt.Muon(state_dtype="int8"), ValueError, "elementwise"),
+        (lambda: refopt.Adafactor(state_dtype="int8"), ValueError, "elementwise"),
         (lambda: refopt.RMSprop(centered=True, state_dtype="int8"), ValueError, "centered"),
         (lambda: refopt.PoincareBall(c=0), ValueError, "c must lie in"),
         (lambda: refopt.RiemannianAdam(manifold="sphere"), TypeError, "manifold"),

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import refopt
-from refopt.rule import rules
+from refopt.registry import rules
 from tests.support import ELEMENTWISE, same_bits, settings_for
 
 
