@@ -44,7 +44,9 @@ def declarable_settings(subject: str) -> dict[str, Any]:
         fields = dataclasses.fields(RotaryEncoding)
         return {field.name: field.type for field in fields if get_origin(field.type) is Literal}
     fields = dataclasses.fields(rules()[subject])
-    return {field.name: field.type for field in fields if field.name not in UNDECLARABLE | ADD_ONS}
+    return {
+        field.name: field.type for field in fields if field.name not in {*UNDECLARABLE, *ADD_ONS}
+    }
 
 
 def switches(subject: str) -> dict[str, tuple[Any, ...]]:
