@@ -39,13 +39,26 @@ from mlx_backend.rules.adamax import Adamax
 from mlx_backend.rules.adamw import AdamW
 from mlx_backend.rules.lion import Lion
 from mlx_backend.rules.muon import Muon
+from mlx_backend.rules.own import Rule, register, unregister
 from mlx_backend.rules.riemannian_adagrad import RiemannianAdagrad
 from mlx_backend.rules.riemannian_adam import RiemannianAdam
 from mlx_backend.rules.riemannian_sgd import RiemannianSGD
 from mlx_backend.rules.rmsprop import RMSprop
 from mlx_backend.rules.sgd import SGD
 from mlx_backend.rules.twiddle import Twiddle
-from refopt import RecordError, RowGradient, not_a_matrix
+from refopt import (
+    DecayRate,
+    Exact,
+    FirstMoment,
+    NonNegative,
+    Positive,
+    RecordError,
+    RowGradient,
+    SecondMoment,
+    TreeValue,
+    Weights,
+    not_a_matrix,
+)
 
 __all__ = [
     "SGD",
@@ -56,7 +69,10 @@ __all__ = [
     "Adam",
     "AdamW",
     "Adamax",
+    "DecayRate",
     "Euclidean",
+    "Exact",
+    "FirstMoment",
     "Grassmann",
     "Group",
     "KernelWarning",
@@ -66,8 +82,10 @@ __all__ = [
     "Manifold",
     "MultiOptimizer",
     "Muon",
+    "NonNegative",
     "Optimizer",
     "PoincareBall",
+    "Positive",
     "Product",
     "RMSprop",
     "RecordError",
@@ -76,11 +94,15 @@ __all__ = [
     "RiemannianSGD",
     "RotaryEncoding",
     "RowGradient",
+    "Rule",
     "RuleOptimizer",
+    "SecondMoment",
     "Sphere",
     "Stiefel",
+    "TreeValue",
     "Twiddle",
     "TwiddleOptState",
+    "Weights",
     "butterfly",
     "clip_grad_norm",
     "cosine_decay",
@@ -88,7 +110,9 @@ __all__ = [
     "join_schedules",
     "linear_schedule",
     "not_a_matrix",
+    "register",
     "schedulers",
     "step_decay",
+    "unregister",
     "value_and_row_grad",
 ]

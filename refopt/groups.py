@@ -48,7 +48,8 @@ class Group(Recordable):
         if not isinstance(rule, type | str | None):
             raise TypeError(f"a Group's rule is a class such as AdamW, got {rule!r:.60}")
         if isinstance(rule, type):
-            check_registered(getattr(rule, "SPEC", rule))
+            rule = vars(rule).get("SPEC", rule)  # an optimizer of the backend stands for its rule
+            check_registered(rule)
         patterns = [match] if isinstance(match, str) else match
         vars(self).update(
             match=match if callable(match) else conform("match", patterns, tuple[str, ...]),

@@ -1,5 +1,6 @@
 """The rules by name. Groups, records, the command line and the docs all find them here."""
 
+import functools
 import typing
 from typing import Any, TypeVar
 
@@ -23,7 +24,7 @@ def register(kind: R) -> R:
     state.kinds()  # it refuses a field without a mark
     in_use = {name.lower(): rule for name, rule in _RULES.items()}
     in_use |= {own.__name__.lower(): own for own in map(state_type, _RULES.values())}  # type: ignore[misc]
-    in_use |= {k.lower(): own for k, own in Recordable.TYPES.items() if _is_built_in(own)}  # type: ignore[misc]
+    in_use |= {k.lower(): own for k, own in Recordable.TYPES.items() if is_built_in(own)}  # type: ignore[misc]
     for new in (kind, state):
         old = in_use.get(new.__name__.lower(), new)
         if old is not new or new in _RULES.values():
@@ -39,12 +40,13 @@ def register(kind: R) -> R:
 def unregister(name: str) -> None:
     """Free the name of a rule of your own. Optimizers that were made with it must not be used."""
     kind = rule_named(name)
-    if _is_built_in(kind):
+    if is_built_in(kind):
         raise ValueError(f"{kind.__name__} is part of refopt, and stays registered")
     del _RULES[kind.__name__], Recordable.TYPES[kind.__name__]
 
 
-def _is_built_in(kind: type) -> bool:
+def is_built_in(kind: type) -> bool:
+    """Whether a class is one of refopt's own."""
     return kind.__module__.startswith("refopt.")
 
 
@@ -64,8 +66,13 @@ def check_registered(kind: type) -> None:
         raise ValueError(f"the rule {kind.__name__} is not registered: decorate it with `register`")
 
 
-def state_type(kind: type[Rule[Any]]) -> type[State]:
+def state_type(kind: Any) -> type[State]:
     """The class in the brackets of `class Name(Rule[NameState])`."""
+    return _state_type(kind)
+
+
+@functools.cache
+def _state_type(kind: Any) -> type[State]:
     for owner in kind.__mro__:
         for base in vars(owner).get("__orig_bases__", ()):
             for argument in typing.get_args(base):

@@ -58,6 +58,8 @@ class Rule(Configuration, Generic[S]):
     # A promise that `step` treats each element, or each point of a manifold, on its own. It lets
     # the reference take row-sparse gradients and complex parameters. The backend does not read it.
     POINTWISE: ClassVar[bool] = False
+    # False for a rule that a user has written for the backend alone, and that has no `step`.
+    HAS_TWIN: ClassVar[bool] = True
     # Arrays of the parameter's shape that a state may have or lack whatever the settings are.
     OPTIONAL_ARRAYS: ClassVar[tuple[str, ...]] = ()
 

@@ -136,7 +136,7 @@ class BackendTarget(Target):
             self.version += "; other graphs run unfused (--thorough fuses them)"
 
     def lacks(self, case: Case) -> list[str]:
-        return [need for need in case.needs if need in ("float64", "maximize")]
+        return [need for need in case.needs if need in ("float64",)]
 
     def run(self, request: Request) -> Reply:
         products = nullcontext() if request.get("function") in EXACT_MAPS else full_products()

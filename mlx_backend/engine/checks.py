@@ -5,6 +5,7 @@ from typing import Any
 import mlx.core as mx
 
 import refopt
+from mlx_backend.contract.reach import reach_of, works_by_row
 from mlx_backend.engine.curvatures import manifold_among
 from mlx_backend.kernels.dtypes import dtype_name
 from mlx_backend.kernels.pairs_of_reals import as_complex
@@ -83,10 +84,11 @@ def examine(
     info = ParameterInfo(path, x.shape, dtype_name(x.dtype), group, sparse)
     rule = settings.rule_for(path, group)[0]
     rule.check_parameter(x.shape, info.dtype)
+    reach_of(rule, x.shape)  # it runs the rule, whose errors should name this parameter
     if g is not None:
         check_gradient(x, g)
     if isinstance(g, tuple):
-        rule.check_row_gradient(x.shape, rule.works_by_row(x.shape))
+        rule.check_row_gradient(x.shape, works_by_row(rule, x.shape))
     if not known and x.size and isinstance(rule, RiemannianRule) and rule.coupled_axes:
         x = _on_manifold(rule.manifold, x, parameters)
     return info, x

@@ -6,17 +6,11 @@ import mlx.core as mx
 
 from mlx_backend.engine.rows import LONGEST_TABLE, summed
 from mlx_backend.kernels import device
-from mlx_backend.kernels.norms import joint_norm
+from mlx_backend.kernels.norms import clip_factor, joint_norm
 from mlx_backend.kernels.workarounds import clean_up_when_thread_ends, fusion_barrier
 from refopt import RowGradient
 from refopt.rows import check_rows
 from refopt.trees import Tree, flatten, naming, with_leaves
-
-
-def clip_factor(limit: mx.array, norm: mx.array) -> mx.array:
-    """What gradients of this norm are multiplied by. A schedule may take the limit to 0."""
-    within = norm <= limit
-    return mx.where(within, 1, limit / mx.where(within, 1, norm))
 
 
 @mx.compile

@@ -9,11 +9,11 @@ from typing import Any
 
 import mlx.core as mx
 
+from mlx_backend.contract.fields import Fields
 from mlx_backend.engine.routes import Stop
 from mlx_backend.engine.trees import Pairs
 from mlx_backend.kernels.device import Place
 from mlx_backend.kernels.launchers.cpu import cores, private
-from mlx_backend.state.fields import Fields
 
 WORTH_STREAMS = 1 << 18  # elements in a step
 WORTH_CLAIMING = 1 << 16  # elements in a pack; a smaller one is copied sooner than it is claimed

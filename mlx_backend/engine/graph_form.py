@@ -1,22 +1,26 @@
 """A step as MLX's own operations, on a whole pack at once. This works everywhere."""
 
+import functools
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import mlx.core as mx
 import numpy as np
 
+from mlx_backend.contract.fields import Fields
+from mlx_backend.contract.moments import Moments
+from mlx_backend.contract.reach import reach_of
+from mlx_backend.contract.step import along_first_axis, coefficients, measured, stepped
+from mlx_backend.contract.switches import Switches
+from mlx_backend.contract.update import Coefficients
 from mlx_backend.engine.rows import Rows
-from mlx_backend.engine.step import Switches, along_first_axis, coefficients, stepped
-from mlx_backend.engine.update import Coefficients
 from mlx_backend.kernels import narrow
 from mlx_backend.kernels.dtypes import dtype_name
 from mlx_backend.kernels.norms import norm
 from mlx_backend.kernels.stacking import stacked
-from mlx_backend.kernels.workarounds import fusion_barrier
-from mlx_backend.state.fields import Fields
-from mlx_backend.state.moments import Moments
+from mlx_backend.kernels.sums import total
+from mlx_backend.kernels.workarounds import fusion_barrier, suppressing_lack_of_vmap
 from mlx_backend.state.packing import (
     BY_COPYING,
     is_ragged,
@@ -45,16 +49,24 @@ class GraphStep(NamedTuple):
 
     switches: Switches
     shapes: tuple[Shape, ...]
+    may_be_turn: bool = True
+
+    @property
+    def takes_any_layout(self) -> bool:
+        """Whether the rule cannot tell if it is given one parameter or several."""
+        rule = self.switches.example
+        own = reach_of(rule, self.shapes[0])
+        return rule.coupled_axes > 0 or (own.elementwise and not own.has_scalars)
 
     @property
     def is_flat(self) -> bool:
         """Whether the members differ in shape, and nothing needs to know where one of them ends."""
         rule = self.switches.rule
-        plain = rule.elementwise and not rule.narrow_state and rule.rounding == "residual"
+        plain = not (rule.coupled_axes or rule.narrow_state) and rule.rounding == "residual"
         # A pack that was made for a GPU's kernel can be too large to be worth copying.
         is_small = sum(map(math.prod, self.shapes)) <= BY_COPYING.pack
         whole = not self.switches.clipping.max_tensor_norm
-        return plain and whole and is_small and is_ragged(self.shapes)
+        return plain and whole and is_small and is_ragged(self.shapes) and self.takes_any_layout
 
     def slots(self, first: int) -> mx.array:
         """The slots that pick each member's scalars, or in a flat pack each element's."""
@@ -72,18 +84,46 @@ class GraphStep(NamedTuple):
         self, xs: list[mx.array], gs: list[mx.array], fields: Fields, scalars: Scalars, slots: Any
     ) -> tuple[list[mx.array], Fields]:
         """The members' new parameters, and the pack's new fields."""
+        results = self._each(stepped, xs, gs, fields, scalars, slots)
+        if len(results) == 1:
+            return split(results[0][0], self.shapes), results[0][1]
+        return [x for x, _ in results], join_fields(self.shapes, [own for _, own in results])
+
+    def measure(
+        self, xs: list[mx.array], gs: list[mx.array], fields: Fields, scalars: Scalars, slots: Any
+    ) -> Fields:
+        """Partial sums of the rule's terms."""
+        each = [terms for _, terms in self._each(measured, xs, gs, fields, scalars, slots)]
+        return {k: mx.concatenate([total(own[k].reshape(-1)) for own in each]) for k in each[0]}
+
+    def _each(
+        self,
+        act: Callable[..., Any],
+        xs: list[mx.array],
+        gs: list[mx.array],
+        fields: Fields,
+        scalars: Scalars,
+        slots: Any,
+    ) -> list[tuple[mx.array, Fields]]:
+        """The result for all members together if possible, and otherwise one for each."""
+        step = functools.partial(_step, act, self.switches, self.may_be_turn)
         if self.is_flat or not is_ragged(self.shapes):
             x, g = self.together(xs), self.together(gs)
             shape = x.shape if self.is_flat else self.shapes[0]
-            slots = along_first_axis(slots, x.shape)
-            x, fields = _step(self.switches, shape, x, g, fields, scalars, slots)
-            return split(x, self.shapes), fields
+            if len(xs) == 1 or self.takes_any_layout:
+                return [
+                    step(shape, x, g, fields, _picked(scalars, along_first_axis(slots, x.shape)))
+                ]
+            common = {name: value for name, value in scalars.items() if not value.ndim}
+            own = {name: value[slots] for name, value in scalars.items() if value.ndim}
+            with suppressing_lack_of_vmap():
+                mapped = mx.vmap(lambda x, g, fields, own: step(shape, x, g, fields, common | own))
+                return [mapped(x, g, fields, own)]
         each = split_fields(self.switches.example, self.shapes, dtype_name(xs[0].dtype), fields)
-        results = [
-            _step(self.switches, x.shape, x, g, own, scalars, slots[i])
+        return [
+            step(x.shape, x, g, own, _picked(scalars, slots[i]))
             for i, (x, g, own) in enumerate(zip(xs, gs, each, strict=True))
         ]
-        return [x for x, _ in results], join_fields(self.shapes, [own for _, own in results])
 
 
 def step_rows(
@@ -92,25 +132,31 @@ def step_rows(
     """The new values of a table's rows and of their fields."""
     x, own = table[rows.indices], {name: array[rows.indices] for name, array in fields.items()}
     accepted = rows.usable & scalars.get(ACCEPTED, True)
-    return _step(switches, x.shape, x, rows.values, own, scalars | {ACCEPTED: accepted}, slot, rows)
+    picked = _picked(scalars | {ACCEPTED: accepted}, slot)
+    return _step(stepped, switches, True, x.shape, x, rows.values, own, picked, rows)
+
+
+def _picked(scalars: Scalars, slots: Any) -> Scalars:
+    return {name: value[slots] if value.ndim else value for name, value in scalars.items()}
 
 
 def _step(
+    act: Callable[..., Any],
     switches: Switches,
+    may_be_turn: bool,
     shape: Shape,
     x: mx.array,
     g: mx.array,
     fields: Fields,
     scalars: Scalars,
-    slots: Any,
     rows: Rows | None = None,
 ) -> tuple[mx.array, Fields]:
-    own = {name: value[slots] if value.ndim else value for name, value in scalars.items()}
+    own = dict(scalars)
     t, accepted = own.pop(STEP), own.pop(ACCEPTED, None)
     # The repeats of a row must round alike.
     index = narrow.indices(shape)[rows.rank] if rows else narrow.indices(shape)
     size = None
     if switches.clipping.max_tensor_norm:
         size = norm(rows.counted if rows else g, len(shape)).astype(mx.float32)
-    state = Moments(shape, fields, t, index)
-    return stepped(switches, Coefficients(**own), state, x, g, size, accepted)
+    state = Moments(shape, fields, t, index, may_be_turn)
+    return act(switches, Coefficients(**own), state, x, g, size, accepted)

@@ -6,11 +6,11 @@ from typing import Any
 
 import mlx.core as mx
 
+from mlx_backend.contract.fields import Fields
 from mlx_backend.engine.graph_form import ACCEPTED, GraphStep, Scalars, scalars_of, step_rows
 from mlx_backend.engine.routes import Route, Stop
 from mlx_backend.engine.rows import Rows
 from mlx_backend.kernels import device
-from mlx_backend.state.fields import Fields
 
 
 class GraphRunner:
@@ -42,17 +42,31 @@ class GraphRunner:
         return GraphStep(stop.switches, stop.pack.shapes).together(arrays)
 
     def step(
-        self, stop: Stop, xs: list[mx.array], gs: list[mx.array], stream: Any
+        self, stop: Stop, xs: list[mx.array], gs: list[mx.array], stream: Any, may_be_turn: bool
     ) -> tuple[list[mx.array], Fields]:
         """The new parameters and fields."""
-        if "graph" not in stop.bound:
-            step = GraphStep(stop.switches, stop.pack.shapes)
-            slots = _once(stop, stop.pack, lambda: step.slots(stop.first_slot))
-            stop.bound["graph"] = (
-                _once(stop, step, lambda: device.current().compiled(step.__call__)),
-                slots,
+        return self._run("__call__", stop, xs, gs, stream, may_be_turn)
+
+    def measure(self, stop: Stop, xs: list[mx.array], gs: list[mx.array], stream: Any) -> Fields:
+        """Partial sums of the rule's terms."""
+        return self._run("measure", stop, xs, gs, stream, False)
+
+    def forget_scalars(self) -> None:
+        """Take note that the vectors of numbers have changed."""
+        self._scalars = {}
+
+    def _run(
+        self, method: str, stop: Stop, xs: Any, gs: Any, stream: Any, may_be_turn: bool
+    ) -> Any:
+        if (key := (method, may_be_turn)) not in stop.bound:
+            step = GraphStep(stop.switches, stop.pack.shapes, may_be_turn)
+            stop.bound[key] = (
+                _once(
+                    stop, (method, step), lambda: device.current().compiled(getattr(step, method))
+                ),
+                _once(stop, stop.pack, lambda: step.slots(stop.first_slot)),
             )
-        compiled, slots = stop.bound["graph"]
+        compiled, slots = stop.bound[key]
         selects = len(xs) > 1 and not self.all_alike
         with device.entered(stream):
             scalars = self._scalars_for(stop, selects, stream)

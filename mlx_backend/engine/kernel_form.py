@@ -3,15 +3,21 @@
 A member's tag is the slot of its step count, or −1 if it has no gradient and must stay as it is.
 """
 
+import dataclasses
 import functools
 import math
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import mlx.core as mx
 import numpy as np
 
-from mlx_backend.engine.step import Switches, coefficients, is_taken, stepped
-from mlx_backend.engine.update import Coefficients
+from mlx_backend.contract.fields import field_layout, stored_fields
+from mlx_backend.contract.moments import Moments
+from mlx_backend.contract.numbers import places, tree_value_names, vector_of, with_appended
+from mlx_backend.contract.step import coefficients, is_taken, measured, stepped
+from mlx_backend.contract.switches import Switches
+from mlx_backend.contract.update import Coefficients
 from mlx_backend.kernels.dtypes import dtype_name
 from mlx_backend.kernels.generator.kernel import (
     ELEMENTWISE_WIDTH,
@@ -23,15 +29,13 @@ from mlx_backend.kernels.generator.kernel import (
     Role,
 )
 from mlx_backend.kernels.launchers.launcher import SHORTEST_IN_DEVICE_MEMORY
-from mlx_backend.state.fields import field_layout, stored_fields
-from mlx_backend.state.moments import Moments
-from mlx_backend.state.numbers import places, vector_of, with_appended
 from mlx_backend.state.packing import WIDEST_POINT, steps_by_rows
 from refopt import LearnedCurvature
 from refopt.arrays import Shape
 from refopt.narrow import BLOCK
 
 FIELD = "state_"  # in front of a field's name, so that no rule's name collides with an input's
+SUM = "sum_"  # likewise for a term's
 
 
 def step_kernel(
@@ -39,7 +43,7 @@ def step_kernel(
 ) -> Kernel | None:
     """The kernel for parameters like this one, or None if their step is no work on short rows."""
     rule = switches.rule
-    if not steps_by_rows(rule, shape) or mx.float64 in (x, g):
+    if not steps_by_rows(switches.example, shape) or mx.float64 in (x, g):
         return None
     if rule.coupled_axes or sparse:
         width = shape[-1] if rule.coupled_axes else math.prod(shape[1:])
@@ -70,14 +74,14 @@ def _kernel(switches: Switches, width: int, x: mx.Dtype, g: mx.Dtype, sparse: bo
     if clipping.max_tensor_norm:
         operands["tensor_norms"] = Operand(Role.TABLE, mx.float32, ())
     for name, (shape, dtype) in field_layout(switches.example, (width,), dtype_name(x)).items():
-        role = Role.PACKED if shape == (width,) else Role.PER_ROW
+        role = Role.PACKED if shape == (width,) else Role.PER_ROW if shape else Role.PER_MEMBER
         operands[FIELD + name] = of_parameter(role, dtype)
     if sparse:
         operands["indices"] = operands["ranks"] = Operand(Role.PER_ROW, mx.int32)
         operands["usable"] = Operand(Role.TABLE, mx.bool_)
     kernel: Kernel = Kernel(
         type(rule).__name__,
-        functools.partial(_step_rows, switches, operands),
+        functools.partial(_step_rows, switches, operands, stepped),
         operands,
         width,
         lambda rng, shapes: _example(switches, kernel, rng, shapes),
@@ -86,8 +90,24 @@ def _kernel(switches: Switches, width: int, x: mx.Dtype, g: mx.Dtype, sparse: bo
     return kernel
 
 
+@functools.lru_cache(maxsize=512)
+def measuring_kernel(switches: Switches, step: Kernel) -> Kernel:
+    """The kernel that reads what this step does, and sums each row's terms for the whole tree."""
+
+    def sums(inputs: Arrays, at: Position) -> Arrays:
+        terms = _step_rows(switches, step.operands, measured, inputs, at)
+        del terms["x"]
+        return {SUM + k.removeprefix(FIELD): a.sum(-1, keepdims=True) for k, a in terms.items()}
+
+    return dataclasses.replace(step, name=f"{step.name}_sums", function=sums)
+
+
 def _step_rows(
-    switches: Switches, operands: dict[str, Operand], inputs: Arrays, at: Position
+    switches: Switches,
+    operands: Mapping[str, Operand],
+    act: Callable[..., Any],
+    inputs: Arrays,
+    at: Position,
 ) -> Arrays:
     own = {name: array for name, array in inputs.items() if name == "x" or name.startswith(FIELD)}
     width, index, accepted = inputs["g"].shape[-1], at.element, at.tag >= 0
@@ -102,7 +122,7 @@ def _step_rows(
     t = 1 + (inputs["step"] if "step" in inputs else inputs["counts"][mx.maximum(at.tag, 0)])
     scalars = inputs["numbers"], inputs["learning_rate"], t, inputs.get("grad_norm")
     x = own.pop("x")
-    x, fields = stepped(
+    x, fields = act(
         switches,
         Coefficients(**coefficients(switches, *scalars)),
         Moments((width,), {name.removeprefix(FIELD): a for name, a in own.items()}, t, index),
@@ -155,6 +175,10 @@ def _example(
     }
     if is_learned:
         given["numbers"] = with_appended(given["numbers"], mx.array(manifold.curvature))
+    elif shared := tree_value_names(kind):
+        given["numbers"] = with_appended(
+            given["numbers"], mx.array(rng.uniform(0.3, 0.7, len(shared)))
+        )
     given |= {FIELD + k: mx.concatenate([own[k].flatten() for own in blanks]) for k in blanks[0]}
     inputs: Inputs = {
         name: [mx.array(a).astype(dtype) for a in given[name]]

@@ -6,15 +6,15 @@ from typing import Any, NamedTuple
 
 import mlx.core as mx
 
-from mlx_backend.engine.kernel_form import FIELD, step_kernel
+from mlx_backend.contract.fields import Fields
+from mlx_backend.engine.kernel_form import FIELD, SUM, measuring_kernel, step_kernel
 from mlx_backend.engine.routes import Stop
 from mlx_backend.engine.rows import Rows
-from mlx_backend.kernels.generator.kernel import Inputs, Kernel
+from mlx_backend.kernels.generator.kernel import Inputs, Kernel, Role
 from mlx_backend.kernels.launchers.cpu import CpuLaunch, Job, running
 from mlx_backend.kernels.launchers.launcher import Action, Launch, Launcher
 from mlx_backend.kernels.norms import norm_of_each
 from mlx_backend.kernels.self_check import checked_launch
-from mlx_backend.state.fields import Fields
 
 
 class Bound(NamedTuple):
@@ -63,10 +63,25 @@ class KernelRunner:
         inputs = self._inputs(stop, launch.kernel, x=xs, g=gs)
         if not isinstance(launch, CpuLaunch):
             return _results(call(inputs, table))
-        owned = [] if claimed_x is None else [k for k in launch.outputs if claimed_x or k != "x"]
+        # One tile writes a member's scalars while the others still read them.
+        own = [k for k in launch.outputs if launch.kernel.role_of(k) is not Role.PER_MEMBER]
+        owned = [] if claimed_x is None else [k for k in own if claimed_x or k != "x"]
         outputs, job = launch.prepare(inputs, table, owned)
         self._jobs.append(job)
         return _results(outputs)
+
+    def measure(self, stop: Stop, xs: list[mx.array], gs: list[mx.array]) -> Fields | None:
+        """Partial sums of the rule's terms, or None if there is no kernel for them."""
+        if not (self._launcher and self.can_step(stop)):
+            return None
+        if (key := (self._launcher, SUM)) not in stop.bound:
+            kernel = measuring_kernel(stop.switches, stop.bound[self._launcher].launch.kernel)
+            stop.bound[key] = _bound_to(self._launcher, stop, kernel)
+        if not stop.bound[key]:
+            return None
+        launch, call, table = stop.bound[key]
+        sums = call(self._inputs(stop, launch.kernel, x=xs, g=gs), table)
+        return {name.removeprefix(SUM): array for name, array in sums.items()}
 
     def pending(self, threads: int) -> list[Action]:
         """What must be called before the results of `step` are read."""
@@ -106,6 +121,11 @@ class KernelRunner:
 def _bound(launcher: Launcher, stop: Stop) -> Bound | None:
     shapes, dtype = stop.pack.shapes, getattr(mx, stop.pack.members[0].dtype)
     kernel = step_kernel(stop.switches, shapes[0], dtype, stop.gradient_dtype, False)
+    return _bound_to(launcher, stop, kernel)
+
+
+def _bound_to(launcher: Launcher, stop: Stop, kernel: Kernel | None) -> Bound | None:
+    shapes = stop.pack.shapes
     key = launcher, kernel, shapes
     if key not in stop.shared:
         launch = kernel and checked_launch(launcher, kernel, shapes)

@@ -6,7 +6,9 @@ from typing import Any, NamedTuple
 
 import mlx.core as mx
 
-from mlx_backend.engine import cpu
+from mlx_backend.contract.fields import Fields
+from mlx_backend.contract.step import is_taken
+from mlx_backend.engine import cpu, tree_phase, turns
 from mlx_backend.engine.checks import check_gradient
 from mlx_backend.engine.graph_runner import GraphRunner
 from mlx_backend.engine.kernel_runner import KernelRunner
@@ -20,12 +22,11 @@ from mlx_backend.engine.rows import (
     with_rows,
     writing_rows,
 )
-from mlx_backend.engine.step import is_taken
 from mlx_backend.engine.trees import Pairs
 from mlx_backend.kernels import device
 from mlx_backend.kernels.norms import joint_norm, shortened
 from mlx_backend.kernels.workarounds import clean_up_when_thread_ends, try_async_eval, try_eval
-from mlx_backend.state.fields import Fields
+from mlx_backend.state import tree_values
 from mlx_backend.state.store import StateStore
 from refopt.trees import naming
 
@@ -57,8 +58,10 @@ class OneStep:
         clean_up_when_thread_ends()
         self.state, self.clipping, self.route = store.state, store.settings.clipping, route
         self.place, self.kernels, self._rule = place, "graph", store.settings.rule
-        self.totals: dict[str, Any] = rates._asdict()
-        self._vectors = route.vectors(rates.numbers, curvatures)
+        self.totals: dict[str, Any] = rates._asdict() | store.without_plan()
+        self._store, self._curvatures = store, curvatures
+        self._tree_values = tree_values.ensure(store) if route.sums_over_tree else {}
+        self._vectors = self._vectors_with(self._tree_values)
         self._fields: dict[str, Fields] = {}
         self._row_writes: list[Any] = []
         if not self.clipping.skips:
@@ -76,6 +79,10 @@ class OneStep:
             route, self.state, self.totals, self._vectors, is_traced, all_alike
         )
         self._is_cpu = here.is_cpu
+
+    def _vectors_with(self, values: Fields) -> list[mx.array]:
+        appended = self._curvatures | tree_phase.in_vectors(self._store.settings, values)
+        return self.route.vectors(self.totals["numbers"], appended)
 
     def _inputs(self, pairs: Pairs) -> list[mx.array]:
         """All that the step reads. Every rank has the same gradients here, in the same order."""
@@ -97,9 +104,29 @@ class OneStep:
         self._streams = cpu.streams_for(self._graphs, self.place) if self._is_cpu else {}
         if self.clipping.measures:
             self._measure(sparse, ranks)
+        if self._tree_values:
+            self._sum_over_tree(ranks)
         self._new_rows = {stop: self._stepped_rows(stop, rows) for stop, rows in sparse.items()}
         if sparse:
             self._check_rows(sparse)
+
+    def _sum_over_tree(self, ranks: Any) -> None:
+        xs, old = self._xs + self.route.stand_in_xs, self._tree_values
+
+        def measure(stop: Stop) -> Fields:
+            own = stop.pick(xs), stop.gradients(self._gs)
+            sums = self._generated.measure(stop, *own)
+            return sums or self._graph.measure(stop, *own, self._streams.get(stop))
+
+        settings, numbers = self._store.settings, self.totals["numbers"]
+        new = tree_phase.combined(settings, old, numbers, self._dense, measure, ranks)
+        if (taken := self._graph.taken) is not None:
+            new = {name: mx.where(taken, value, old[name]) for name, value in new.items()}
+        self.totals["own"] = self.state["own"] | {tree_values.TREE_VALUES: new}
+        self._vectors[:] = self._vectors_with(new)
+        self._graph.forget_scalars()
+        if self._is_eager:
+            mx.async_eval(self._vectors, new)  # every rank joins the others here
 
     def _check_rows(self, sparse: dict[Stop, Rows]) -> None:
         """Raise for an index out of range, or count it where values cannot be read."""
@@ -189,7 +216,8 @@ class OneStep:
             results[stop] = self._generated.step(stop, *own, claimed.get(stop))
         for stop in self._graphs:
             own = stop.pick(new), stop.gradients(self._gs)
-            results[stop] = self._graph.step(stop, *own, self._streams.get(stop))
+            is_turn = bool(stop.periodic) and turns.may_be_turn(self._store, stop.periodic)
+            results[stop] = self._graph.step(stop, *own, self._streams.get(stop), is_turn)
         for stop, (indices, x, fields) in self._new_rows.items():
             tables = {
                 name: self._with_rows(a, indices, fields[name], stop in claimed)

@@ -6,11 +6,13 @@ from typing import Any
 import mlx.core as mx
 import numpy as np
 
-from mlx_backend.engine.step import Switches
+from mlx_backend.contract.numbers import tree_value_names, vector_number, with_appended
+from mlx_backend.contract.reach import reach_of
+from mlx_backend.contract.switches import Switches
 from mlx_backend.kernels.dtypes import blank
-from mlx_backend.state.numbers import vector_number, with_appended
 from mlx_backend.state.packing import Pack
 from mlx_backend.state.store import StateStore
+from mlx_backend.state.tree_values import summing_rules
 from refopt import LearnedCurvature
 from refopt.arrays import Shape
 
@@ -29,7 +31,8 @@ class Stop:
         gradient_dtype: One that holds all of the members' gradients.
         has_rows: Whether its gradient is a RowGradient.
         shared: Compiled functions and constants that all routes over this layout share.
-        bound: Those that this stop has picked from there.
+        periodic: The members that have a gradient, if the rule has periodic work.
+        bound: Those of the shared ones that this stop has picked.
     """
 
     pack: Pack
@@ -45,6 +48,7 @@ class Stop:
     gradient_dtype: Any = None
     mixes_dtypes: bool = False
     has_rows: bool = False
+    periodic: list[str] = field(default_factory=list)
     bound: dict[Any, Any] = field(default_factory=dict)
 
     def pick(self, leaves: list[Any]) -> list[Any]:
@@ -74,7 +78,8 @@ class Route:
         self.paths, self._shared = paths, shared
         self.row_positions = [i for i, g in enumerate(gs) if isinstance(g, tuple)]
         self.stops: list[Stop] = []
-        self._with_curvature: list[tuple[int, str]] = []
+        self._longer_vectors: list[tuple[int, Any]] = []
+        self.sums_over_tree = bool(summing_rules(store.settings))
         self.stand_in_xs: list[mx.array] = []
         self.stand_in_gs: list[mx.array] = []
         position = {path: i for i, path in enumerate(paths)}
@@ -83,9 +88,10 @@ class Route:
         number = first = 0
         for rule, group, packs in store.step_groups:
             switches, vector = Switches.of(rule, store.settings.clipping), vector_number(group)
-            if isinstance(learned := getattr(rule, "manifold", None), LearnedCurvature):
-                self._with_curvature.append((vector, learned.name))
-                vector = len(store.settings.groups) + len(self._with_curvature)
+            learned = getattr(rule, "manifold", None)
+            if isinstance(learned, LearnedCurvature) or tree_value_names(type(rule)):
+                self._longer_vectors.append((vector, getattr(learned, "name", type(rule))))
+                vector = len(store.settings.groups) + len(self._longer_vectors)
             group_slot = first
             for pack in packs:
                 found = [position.get(member.path) for member in pack.members]
@@ -102,11 +108,14 @@ class Route:
         self.stepping = mx.array(stepping)
         self.sharing = mx.array(sharing) if sharing.any() else None
 
-    def vectors(self, numbers: list[mx.array], curvatures: dict[str, mx.array]) -> list[mx.array]:
-        """The groups' vectors of numbers, and then those that end with a learned curvature."""
+    def vectors(self, numbers: list[mx.array], appended: dict[Any, mx.array]) -> list[mx.array]:
+        """The groups' vectors of numbers, and then those to which something is `appended`.
+
+        That is a learned curvature by its name, or the TreeValues of a rule by its class.
+        """
         return numbers + [
-            with_appended(numbers[vector], curvatures.get(name, mx.array(mx.nan)))
-            for vector, name in self._with_curvature
+            with_appended(numbers[vector], appended.get(key, mx.array(mx.nan)))
+            for vector, key in self._longer_vectors
         ]
 
     def _filled(self, stop: Stop, found: list[int | None], gs: list[Any]) -> Stop:
@@ -121,6 +130,8 @@ class Route:
                 self.stand_in_xs.append(self._zeros(member.shape, getattr(mx, member.dtype)))
                 self.stand_in_gs.append(self._zeros(member.shape, stop.gradient_dtype))
             stop.positions.append(position)
+        if reach_of(stop.switches.example, stop.pack.shapes[0]).turns:
+            stop.periodic = [self.paths[position] for position in found if position is not None]
         return stop
 
     def _zeros(self, shape: Shape, dtype: mx.Dtype) -> mx.array:

@@ -7,6 +7,7 @@ import mlx.core as mx
 import mlx.nn
 
 import refopt
+from mlx_backend.contract.reach import reach_of
 from mlx_backend.engine.adapter import Adapter
 from mlx_backend.engine.checks import examine, is_as_known, refuse_idle_groups
 from mlx_backend.engine.curvatures import Curvature, curvatures_of
@@ -16,12 +17,13 @@ from mlx_backend.engine.skips import SkipWatch
 from mlx_backend.engine.ties import holders_in
 from mlx_backend.engine.trees import Pairs
 from mlx_backend.kernels import device
-from mlx_backend.state import editing
+from mlx_backend.state import editing, tree_values
 from mlx_backend.state.packing import ParameterInfo
 from mlx_backend.state.sharding import Sharding
 from mlx_backend.state.store import StateStore
 from mlx_backend.state.undo import Undo, UndoneOnError
 from refopt import trees
+from refopt.stepping import check_complex
 from refopt.trees import Tree, naming
 
 MOST_ROUTES = 32
@@ -90,6 +92,7 @@ class Stepper:
             if isinstance(parameters, mlx.nn.Module):
                 self._check_patterns(parameters)
             self.store.ensure_state(infos)
+            tree_values.ensure(self.store)
 
     def step(self, gradients: Tree, parameters: Tree, rates: Rates, assign: bool) -> list[mx.array]:
         """The new parameters in the gradients' order. With `assign`, they also replace the old."""
@@ -161,11 +164,8 @@ class Stepper:
         for path in paired:
             x = xs[adapter.positions[path][0]]  # type: ignore[union-attr]
             rule = store.settings.rule_for(path, store.settings.group_of(path, x))[0]
-            if not rule.elementwise:
-                raise TypeError(
-                    f"parameter {path!r} is complex, which {type(rule).__name__} cannot step. "
-                    "Give it to a rule such as AdamW with a Group"
-                )
+            with naming(path):
+                check_complex(rule, reach_of(rule, (*x.shape, 2)).elementwise)
         store.complex_paths = store.complex_paths.difference(paths) | paired
         return adapter
 

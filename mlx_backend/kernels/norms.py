@@ -26,6 +26,12 @@ def root(square: mx.array) -> mx.array:
     return mx.where(square == 0, 0, mx.sqrt(mx.where(square == 0, 1, square)))
 
 
+def clip_factor(limit: mx.array, norm: mx.array) -> mx.array:
+    """What gradients of this norm are multiplied by. A schedule may take the limit to 0."""
+    within = norm <= limit
+    return mx.where(within, 1, limit / mx.where(within, 1, norm))
+
+
 def row_norms(a: mx.array) -> mx.array:
     """The norm over the last axis, which is kept. Scaling first keeps the squares in range."""
     a = widened(a)

@@ -36,6 +36,8 @@ class KernelWarning(RuntimeWarning):
 def checked_launch(launcher: Launcher, kernel: Kernel, shapes: Sequence[Shape]) -> Launch | None:
     """The kernel for members of these shapes, or None if the caller must use its graph."""
     on_rows, fault = _tracing(kernel)
+    capacity = launcher.capacity(kernel) if on_rows else None
+    on_rows = on_rows and (capacity is None or capacity >= len(shapes))
     if on_rows and not launcher.only_counts:
         # Metal compiles a kernel anew for members that are in its other address space.
         short = bool(launcher.buffers) and math.prod(shapes[0]) < SHORTEST_IN_DEVICE_MEMORY
@@ -111,6 +113,7 @@ def _wrong_outputs(launch: Launch, rng: np.random.Generator) -> list[str]:
         got = np.concatenate([np.ravel(piece.astype(mx.float32)) for piece in pieces])
         wanted = np.array(expected[name].astype(mx.float32))
         share = INT16_TOLERANCE if expected[name].dtype == mx.int16 else TOLERANCE
-        if not np.all(abs(got - wanted) <= share * abs(wanted).max(initial=SMALLEST_SCALE)):
+        scale = abs(wanted[np.isfinite(wanted)]).max(initial=SMALLEST_SCALE)
+        if not np.allclose(got, wanted, rtol=0, atol=share * scale, equal_nan=True):
             wrong.append(name)
     return wrong

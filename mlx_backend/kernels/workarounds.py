@@ -3,9 +3,10 @@
 `tests/mlx_backend/kernels/test_workarounds.py` fails once MLX no longer needs one of them.
 """
 
+import contextlib
 import itertools
 import threading
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import mlx.core as mx
@@ -53,6 +54,16 @@ def cut(array: mx.array, lengths: Sequence[int]) -> list[mx.array]:
     parts = [lengths[i : i + each] for i in range(0, len(lengths), each)]
     pieces = mx.split(array, list(itertools.accumulate(map(sum, parts[:-1]))))
     return [view for piece, part in zip(pieces, parts, strict=True) for view in cut(piece, part)]
+
+
+@contextlib.contextmanager
+def suppressing_lack_of_vmap() -> Iterator[None]:
+    """A block that is left quietly if it maps an operation that MLX cannot map, such as QR."""
+    try:
+        yield
+    except (ValueError, RuntimeError) as error:
+        if "vmap" not in str(error).lower():
+            raise
 
 
 def try_eval(arrays: Any) -> bool:

@@ -1,7 +1,6 @@
 """Refuses an attribute that looks like a setting and would have no effect."""
 
 import difflib
-import functools
 from collections.abc import Collection
 from typing import Any
 
@@ -28,7 +27,6 @@ def refuse_idle_attribute(optimizer: Any, name: str, settings: Collection[str]) 
         raise AttributeError(f"{kind} has no setting {name!r}{hint}")
 
 
-@functools.cache
 def _all_settings() -> frozenset[str]:
     of_rules = (rule.__dataclass_fields__ for rule in rules().values())
-    return frozenset(Shared.__annotations__).union(*of_rules, ["lr_scale", "maximize"])
+    return frozenset(Shared.__annotations__).union(*of_rules, ["lr_scale"])

@@ -9,10 +9,13 @@ import mlx.nn
 import mlx.optimizers
 
 import refopt
+from mlx_backend.engine import turns
+from mlx_backend.engine.evaluation import evaluation_leaves
 from mlx_backend.engine.stepper import Stepper
 from mlx_backend.engine.trees import shaped_like
 from mlx_backend.kernels import device
 from mlx_backend.optimizers.attributes import refuse_idle_attribute
+from mlx_backend.optimizers.evaluating import Evaluates
 from mlx_backend.optimizers.groups import GroupSettings
 from mlx_backend.optimizers.hyperparameters import Hyperparameters, Number
 from mlx_backend.optimizers.saving import SavesRun
@@ -25,8 +28,11 @@ from mlx_backend.state.undo import Undo, UndoneOnError
 from refopt import trees
 from refopt.trees import Tree
 
+NEVER_CALLED = ("init_single", "apply_single", "advance", "coefficients")
+OPTIMIZERS: dict[type, type["RuleOptimizer"]] = {}
 
-class RuleOptimizer(SavesRun, mlx.optimizers.Optimizer):
+
+class RuleOptimizer(SavesRun, Evaluates, mlx.optimizers.Optimizer):
     """An optimizer that applies one of refopt's rules. Use a subclass, such as `AdamW`.
 
     Each hyperparameter that is a float may also be an array, or a schedule that maps `step` to
@@ -43,12 +49,18 @@ class RuleOptimizer(SavesRun, mlx.optimizers.Optimizer):
         state_dtype: "bfloat16" or "int8" stores the moments in that.
         rounding: "stochastic" rounds a 16-bit parameter at random and keeps no further bits.
         shared_step: Take t from the optimizer's one counter instead of each parameter's own.
+        maximize: Climb the gradient instead of descending it.
+        cautious: Move no element uphill. "rescaled" also lengthens the other elements' moves.
+        cautious_decay: Apply no weight decay to an element that is moving away from zero.
+        lookahead: (k, alpha). After every k steps, keep only the share alpha of their way.
+        ema: The decay of a moving average of the parameters, for `evaluation_parameters`.
         dialect: A library whose switches and defaults apply. See `like`.
         shard_state: Have each rank of `mx.distributed` hold and update only its share.
         distributed_group: The ranks for that, or those of `fully_shard`. By default, all.
     """
 
     SPEC: ClassVar[type[refopt.Rule[Any]]]
+    WRITES_RULE: ClassVar[bool] = False  # whether the class's own methods are the arithmetic
 
     def __init__(self, *args: Any, **settings: Any) -> None:
         raise TypeError(f"{type(self).__name__} has no rule: use a subclass, such as AdamW")
@@ -71,12 +83,13 @@ class RuleOptimizer(SavesRun, mlx.optimizers.Optimizer):
 
     def __init_subclass__(cls, **kwargs: Any) -> None:
         super().__init_subclass__(**kwargs)
-        if {"init_single", "apply_single"} & vars(cls).keys():
+        if idle := [name for name in NEVER_CALLED if name in vars(cls) and not cls.WRITES_RULE]:
             raise TypeError(
                 f"{cls.__name__}: this optimizer steps all parameters at once and never calls "
-                "init_single or apply_single. Override apply_gradients, or subclass Optimizer"
+                f"{idle[0]}. Override apply_gradients, or subclass Rule for a rule of your own"
             )
-        if "SPEC" in vars(cls):
+        if "SPEC" in vars(cls) and not cls.WRITES_RULE:
+            OPTIMIZERS.setdefault(cls.SPEC, cls)
             own, shared = (_arguments_of(owner) for owner in (cls.SPEC, RuleOptimizer))
             cls.__doc__ = f"{inspect.getdoc(cls)}\n\nArgs:\n{own}\n{shared}"
 
@@ -115,6 +128,18 @@ class RuleOptimizer(SavesRun, mlx.optimizers.Optimizer):
     def _step(self, gradients: Tree, parameters: Tree, assign: bool) -> list[mx.array]:
         with self._on_device():
             return self._stepper.step(gradients, parameters, self._hyperparameters.rates(), assign)
+
+    def plan_step(self) -> None:
+        """Call this before each call of a step that you compiled, if the rule has periodic work.
+
+        Without it, such a step is just as right, but does the work of SOAP or Shampoo every time.
+        """
+        with self._on_device():
+            turns.plan(self._store)
+
+    def _evaluation_leaves(self, leaves: dict[str, mx.array]) -> dict[str, mx.array]:
+        with self._on_device():
+            return evaluation_leaves(self._store, self._stepper.sharding, leaves)
 
     def to_device(self, place: device.Place) -> Self:
         """Run the step on this device or stream from now on. No value changes.
@@ -234,6 +259,13 @@ class RuleOptimizer(SavesRun, mlx.optimizers.Optimizer):
         """A copy of `state` for `mlx.optimizers`: no extras, and moments in the model's dtypes."""
         with self._on_device():
             return state_for_mlx(self._store, self._stepper.sharding)
+
+
+def optimizer_of(rule: type[refopt.Rule[Any]]) -> type[RuleOptimizer]:
+    """The optimizer that runs a rule of the reference."""
+    if rule not in OPTIMIZERS:
+        raise TypeError(f"the backend does not implement {rule.__name__}")
+    return OPTIMIZERS[rule]
 
 
 def trainable(parameters: Tree) -> Tree:

@@ -9,13 +9,14 @@ import mlx.core as mx
 import numpy as np
 
 import refopt
+from mlx_backend.contract.numbers import vectors_of
 from mlx_backend.engine.stepper import Stepper
 from mlx_backend.kernels import device
 from mlx_backend.kernels.dtypes import from_numpy
 from mlx_backend.optimizers.hyperparameters import Hyperparameters
 from mlx_backend.optimizers.settings import keeping_velocity, replaced
+from mlx_backend.state import tree_values
 from mlx_backend.state.convert import fields_of
-from mlx_backend.state.numbers import vectors_of
 from mlx_backend.state.packing import ParameterInfo
 from mlx_backend.state.sharding import Sharding
 from mlx_backend.state.store import COUNTERS, ParameterState, group_of
@@ -68,6 +69,8 @@ def restoring(
     totals["learning_rate"] = mx.array(settings.rule.learning_rate)
     totals["grad_norm"] = from_numpy(np.asarray(saved.state.grad_norm or 0, np.float32))
     schedules, entries = hyperparameters.schedules_within(settings), revived(saved.own_state)
+    if shared := tree_values.among([*saved.state.parameters.values()]):
+        entries[tree_values.TREE_VALUES] = shared
     complex_paths = {path for path, x in (leaves or {}).items() if x.dtype == mx.complex64}
 
     def commit() -> None:

@@ -11,8 +11,9 @@ import mlx.core as mx
 import numpy as np
 
 import refopt
+from mlx_backend.contract.numbers import entry, places, values_in, vector_number, written
+from mlx_backend.contract.update import update_of
 from mlx_backend.engine.one_step import Rates
-from mlx_backend.engine.update import update_of
 from mlx_backend.kernels.workarounds import refuse_traced, try_async_eval, try_eval
 from mlx_backend.manifolds import spec_of
 from mlx_backend.optimizers.settings import (
@@ -34,7 +35,6 @@ from mlx_backend.optimizers.settings import (
     with_plain_zeros,
 )
 from mlx_backend.state.entries import Entries, groups_with_velocity
-from mlx_backend.state.numbers import entry, places, values_in, vector_number, written
 from mlx_backend.state.store import StateStore
 from mlx_backend.state.switching import switch
 from refopt.registry import rule_named
@@ -271,7 +271,11 @@ def _plain(kind: Any, key: Key, value: Any, step: mx.array, sources: Sources) ->
         if isinstance(number, mx.array):
             number = _scalar(key.name, number)
             # A traced array has no value yet, and any valid one gives the same switches.
-            number = number.item() if try_eval(number) else defaults[position] or 0.5
+            number = (
+                number.item()
+                if try_eval(number)
+                else dict(enumerate(defaults)).get(position) or 0.5
+            )
         if number is not source and number == 0 and key.name in update.SWITCHES:
             number = ZERO_FOR_NOW
         numbers.append(number)

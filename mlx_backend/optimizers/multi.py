@@ -15,6 +15,7 @@ from mlx_backend.engine.trees import shaped_like
 from mlx_backend.kernels.workarounds import has_value
 from mlx_backend.optimizers.attributes import refuse_idle_attribute
 from mlx_backend.optimizers.base import RuleOptimizer, trainable
+from mlx_backend.optimizers.evaluating import Evaluates
 from mlx_backend.optimizers.hyperparameters import Number
 from mlx_backend.optimizers.multi_source import MultiSource
 from mlx_backend.optimizers.saving import SavesRuns
@@ -26,7 +27,7 @@ from refopt.groups import Predicate
 from refopt.trees import Tree
 
 
-class MultiOptimizer(SavesRuns, mlx.optimizers.Optimizer):
+class MultiOptimizer(SavesRuns, Evaluates, mlx.optimizers.Optimizer):
     """Gives each parameter to the first optimizer whose filter takes it. The last has no filter.
 
     Each optimizer clips and skips on its own. For one norm over all, use one with `groups`.
@@ -100,6 +101,16 @@ class MultiOptimizer(SavesRuns, mlx.optimizers.Optimizer):
             for optimizer, part in zip(self.optimizers, parts, strict=True):
                 new |= trees.flatten(optimizer.apply_gradients(part, parameters))
         return shaped_like(gradients, map(new.__getitem__, trees.flatten(gradients)))
+
+    def plan_step(self) -> None:
+        """See `RuleOptimizer.plan_step`."""
+        for optimizer in self.optimizers:
+            if isinstance(optimizer, RuleOptimizer | MultiOptimizer):
+                optimizer.plan_step()
+
+    def _evaluation_leaves(self, leaves: dict[str, mx.array]) -> dict[str, mx.array]:
+        own = (o._evaluation_leaves(leaves) for o in self.optimizers if isinstance(o, Evaluates))
+        return {path: x for part in own for path, x in part.items()}
 
     def _refuse_moved(self, parts: list[Tree]) -> None:
         """Raise if a restored state is with another optimizer than its parameter now is."""

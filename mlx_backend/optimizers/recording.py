@@ -13,15 +13,17 @@ from mlx_backend.kernels.dtypes import to_numpy
 from mlx_backend.optimizers import models
 from mlx_backend.optimizers.checkpoints import Part, check_shapes
 from mlx_backend.optimizers.settings import RATE
-from mlx_backend.state import editing
+from mlx_backend.state import editing, tree_values
 from mlx_backend.state.convert import state_of
 from mlx_backend.state.sharding import Sharding
 from mlx_backend.state.store import COUNTERS
+from mlx_backend.state.tree_values import TREE_VALUES
 from refopt import Checkpoint, trees
 from refopt.arrays import Array
 from refopt.checkpoint import Slot, rule_finder
 from refopt.narrow import TOP_LEVEL, Blocks
 from refopt.records.extras import MlxArray, mapped
+from refopt.stepping import unstarted
 from refopt.trees import Tree
 
 INFINITY_BITS = {"float16": 0x7C00, "bfloat16": 0x7F80}
@@ -70,9 +72,12 @@ def _checkpoint(part: Part, leaves: dict[str, mx.array], of_the_run: dict[str, A
     with device.entered(part.stepper.place):
         settings, stored = part.hyperparameters.current(), part.sharding.gather_states(store)
     rule_for, slot_for = rule_finder(settings), functools.cache(Slot)
-    states, slots = {}, {}
+    states, slots, shared = {}, {}, tree_values.read(store)
+    own = {k: v for k, v in state.get("own", {}).items() if not shared or k != TREE_VALUES}
     for info, cohort, steps, fields in stored:
-        states[info.path] = state_of(rule_for(info.path, info.group), info.shape, steps, fields)
+        states[info.path] = state_of(
+            rule_for(info.path, info.group), info.shape, steps, fields, shared
+        )
         slots[info.path] = slot_for(info.shape, info.dtype, info.group, cohort, info.sparse)
     measured = np.array(state["grad_norm"]) if settings.clipping.measures else None
     counters = {name: state[name].item() for name in COUNTERS}
@@ -82,7 +87,7 @@ def _checkpoint(part: Part, leaves: dict[str, mx.array], of_the_run: dict[str, A
         refopt.OptimizerState(parameters=states, grad_norm=measured, **counters),
         slots,
         scheduled=RATE in part.hyperparameters.schedules,
-        own_state=mapped(state.get("own", {}), _recorded),
+        own_state=mapped(own, _recorded),
         **of_the_run,
     )
 
@@ -116,9 +121,12 @@ def first_nan(run: list[Checkpoint]) -> str | None:
     weights = run[0].parameters or {}
     with np.errstate(all="ignore"):
         for saved in run:
+            rule_for = rule_finder(saved.optimizer)
             for path, state in saved.state.parameters.items():
+                slot = saved.slots[path]
+                may_wait = unstarted(rule_for(path, slot.group).blank_state(slot.shape))
                 for name, array in (*state.arrays().items(), ("value", weights.get(path))):
-                    if array is not None and _has_nan(array):
+                    if array is not None and name not in may_wait and _has_nan(array):
                         return f"the {name} of parameter {path!r}"
     return None
 

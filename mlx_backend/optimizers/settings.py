@@ -11,9 +11,10 @@ from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple
 
 import refopt
-from mlx_backend.engine.step import Switches
-from mlx_backend.engine.update import update_of
-from mlx_backend.state.numbers import places, values_in
+from mlx_backend.contract.numbers import places, values_in
+from mlx_backend.contract.switches import Switches
+from mlx_backend.contract.update import update_of
+from refopt.groups import OF_THE_RUN
 from refopt.registry import rule_named
 
 CLIPPING = frozenset(refopt.Clipping.__dataclass_fields__)
@@ -61,7 +62,7 @@ def sets_itself(settings: refopt.Optimizer, group: int | None, name: str) -> boo
     own = settings.groups[group]
     if name in own.settings or name in ("lr_scale", "has_own_rate"):
         return True
-    return bool(own.rule or own.like) and name not in CLIPPING and name != "learning_rate"
+    return bool(own.rule or own.like) and name not in (*CLIPPING, *OF_THE_RUN, "learning_rate")
 
 
 def followers(settings: refopt.Optimizer, key: Key) -> list[int | None]:

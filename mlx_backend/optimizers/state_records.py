@@ -5,14 +5,14 @@ from dataclasses import replace
 import mlx.core as mx
 
 import refopt
+from mlx_backend.contract.fields import copied_fields
 from mlx_backend.kernels import device
 from mlx_backend.kernels.dtypes import to_numpy
 from mlx_backend.optimizers import checkpoints, loading, recording
 from mlx_backend.optimizers.checkpoints import Part
-from mlx_backend.state import editing, switching
+from mlx_backend.state import editing, switching, tree_values
 from mlx_backend.state.convert import fields_of, state_of
 from mlx_backend.state.entries import MISSED_STEPS
-from mlx_backend.state.fields import copied_fields
 from mlx_backend.state.members import Member
 from mlx_backend.state.store import ParameterState
 from refopt import RecordError
@@ -30,7 +30,7 @@ def parameter_state(part: Part, path: str) -> refopt.State:
         member = _member(part, path)
         fields = {name: to_numpy(a) for name, a in member.read(store[member.pack]).items()}
         steps = store.state["counts"][store.slots[member.info.path]].item()
-    return state_of(member.rule, member.info.shape, steps, fields)
+    return state_of(member.rule, member.info.shape, steps, fields, tree_values.read(store))
 
 
 def adopt_whole_state(part: Part, state: object) -> None:
@@ -66,6 +66,8 @@ def adopt_parameter_state(part: Part, path: str, state: object) -> None:
         count = {MISSED_STEPS: store.state["step"].astype(mx.int64) - state.step}
         editing.write(store, {info.path: count}, {info.path: new}, counts=True)
         switching.forget(store, [info.path])
+        if shared := tree_values.among([state]):
+            tree_values.write(store, tree_values.read(store) | shared)
 
 
 def _member(part: Part, path: str) -> Member:

@@ -21,11 +21,10 @@ from mlx_backend.optimizers.source import Source
 from mlx_backend.optimizers.state_view import PACKED, StateArray
 from mlx_backend.optimizers.takeover import warn_of_dialect
 from mlx_backend.state import editing, tree_edits
-from mlx_backend.state.entries import EXTRAS, MOMENT_NAMES, Entries
-from mlx_backend.state.flat_keys import flat_place, regrouped
+from mlx_backend.state.entries import EXTRAS, Entries, moment_names
+from mlx_backend.state.flat_keys import HELD_AS_OWN, flat_place, regrouped
 from mlx_backend.state.packed_form import adopt_packed, as_packed
 from mlx_backend.state.store import COUNTERS, TOTALS
-from mlx_backend.state.switching import SWITCHED_OFF
 from mlx_backend.state.tree_edits import Change, as_array, has_moments, may_be_state
 from mlx_backend.state.undo import UndoneOnError
 from refopt import RecordError
@@ -47,6 +46,7 @@ class StateSource(Source):
         self._hyperparameters, self._stepper, self._store = hyperparameters, stepper, stepper.store
         self.chosen, self._has_warned = set(chosen), False
         self._since: Any = None
+        self._named: tuple[Any, frozenset[str]] = None, frozenset()
         self._unlisted: set[Any] = set()
         self._shown: dict[str, MutableMapping[Any, StateArray]] = {}
         self._arguments: list[weakref.ref[Any]] = []
@@ -61,6 +61,12 @@ class StateSource(Source):
     @property
     def _own(self) -> dict[Any, Any]:
         return self._store.state.get("own", {})
+
+    @property
+    def _names(self) -> frozenset[str]:
+        if self._named[0] is not self._store.settings:
+            self._named = self._store.settings, moment_names(self._store.settings)
+        return self._named[1]
 
     def is_list(self, path: str) -> bool:
         return self._store.outline.is_list(path) and not editing.has_state(self._store, path)
@@ -176,7 +182,7 @@ class StateSource(Source):
         outline, node = self._store.outline, self._held.get(path)
         is_unused = path not in outline.seen and outline.children[""].get(path) == path
         is_empty = is_unused and not outline.children[path] and not self._arrays(path)
-        if is_empty and given and isinstance(node, dict) and not may_be_state(given):
+        if is_empty and given and isinstance(node, dict) and not may_be_state(given, self._names):
             # An empty dict was taken for a layer without parameters, but is the user's own.
             outline.remove(path)
             self._store.keep_own(self._own | {path: given})
@@ -203,11 +209,21 @@ class StateSource(Source):
             elif packed := as_packed(given.get(PACKED, given)):
                 adopt_packed(self._store, packed)
                 self._shown = {}
-            elif is_one_key and given and (place := flat_place(*given, *given.values())):
-                self._write_branch(place[0], {place[1]: next(iter(given.values()))}, [])
+            elif (
+                is_one_key
+                and given
+                and (place := flat_place(*next(iter(given.items())), self._names))
+            ):
+                self._write_flat(*place, *given.values())
             else:
-                self._write_root(regrouped(given), removed)
+                self._write_root(regrouped(given, self._names), removed)
         self._since = self._store.state["step"]
+
+    def _write_flat(self, path: str, name: str, value: Any) -> None:
+        if path in HELD_AS_OWN:
+            self._store.keep_own(self._own | {path: self._own.get(path, {}) | {name: value}})
+        else:
+            self._write_branch(path, {name: value}, [])
 
     def _write_root(self, given: dict[Any, Any], removed: list[Any]) -> None:
         state = self._store.state
@@ -216,9 +232,9 @@ class StateSource(Source):
         totals = {k: _total(k, v, state[k]) for k, v in (zeros | given).items() if k in TOTALS}
         plan, given = given.get(PLAN), {key: v for key, v in given.items() if key != PLAN}
         has_branches = any(
-            isinstance(v, BRANCHES) and v and may_be_state(v) for v in given.values()
+            isinstance(v, BRANCHES) and v and may_be_state(v, self._names) for v in given.values()
         )
-        if "step" in removed and has_branches and has_moments(given):
+        if "step" in removed and has_branches and has_moments(given, self._names):
             raise RecordError('this state has moments but no "step", which says how old they are')
         is_one_array = editing.has_state(self._store, "") or ("step" in given and not has_branches)
         own = {key: v for key, v in given.items() if self._is_own(key, v, is_one_array)}
@@ -237,8 +253,8 @@ class StateSource(Source):
         if key in TOTALS or self._is_branch("", key):
             return False
         if isinstance(value, BRANCHES):
-            return key == SWITCHED_OFF or not may_be_state(value)
-        return not (is_one_array and hasattr(value, "shape") and key in MOMENT_NAMES | EXTRAS)
+            return key in HELD_AS_OWN or not may_be_state(value, self._names)
+        return not (is_one_array and hasattr(value, "shape") and key in self._names | EXTRAS)
 
     def _write_branch(
         self,

@@ -1,4 +1,4 @@
-"""Adafactor, on a batch of tensors of one shape."""
+"""Adafactor, with its factors formed so that none leaves the range of float32."""
 
 import math
 from functools import reduce
@@ -8,18 +8,17 @@ from typing import Literal, Unpack
 import mlx.core as mx
 
 import refopt
-from mlx_backend.engine.clipping import clip_factor
-from mlx_backend.engine.update import Coefficients, Scalars, Update, implements
-from mlx_backend.kernels.norms import root
+from mlx_backend.contract.moments import Moments
+from mlx_backend.contract.numbers import Numbers
+from mlx_backend.contract.update import Coefficients, Scalars, Update, finite_part, implements
+from mlx_backend.kernels.norms import clip_factor, root
 from mlx_backend.kernels.sums import total
 from mlx_backend.kernels.workarounds import fusion_barrier, kernel_input
 from mlx_backend.optimizers.base import RuleOptimizer
 from mlx_backend.optimizers.hyperparameters import Number
 from mlx_backend.optimizers.signatures import Pair, Shared, declared
-from mlx_backend.rules.coefficients import average, finite_part, shrinking
+from mlx_backend.rules.coefficients import average, shrinking
 from mlx_backend.rules.divisors import floored, floored_root
-from mlx_backend.state.moments import Moments
-from mlx_backend.state.numbers import Numbers
 
 
 @implements(refopt.Adafactor)

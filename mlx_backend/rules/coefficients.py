@@ -4,8 +4,8 @@ from typing import Any
 
 import mlx.core as mx
 
-from mlx_backend.engine.update import Coefficients, Scalars
-from mlx_backend.state.numbers import Decay, Numbers
+from mlx_backend.contract.numbers import Decay, Numbers
+from mlx_backend.contract.update import Coefficients, Scalars, finite_part
 
 
 def average(name: str, decay: Decay) -> Scalars:
@@ -64,11 +64,6 @@ def weight_decay(rule: Any, numbers: Numbers, lr: mx.array) -> Scalars:
 def shrinking(share: mx.array) -> mx.array:
     """1 − share, but never quite 0, which would turn an infinite parameter into NaN."""
     return (1 - share) + 2.0**-125
-
-
-def finite_part(term: mx.array) -> mx.array:
-    """A term made from the parameter, with 0 for infinite elements, as an attention mask has."""
-    return mx.where(mx.abs(term) < mx.inf, term, 0)
 
 
 def coupled_decay(numbers: Numbers) -> Scalars:

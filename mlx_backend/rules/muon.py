@@ -8,7 +8,9 @@ import mlx.core as mx
 import numpy as np
 
 import refopt
-from mlx_backend.engine.update import Coefficients, Scalars, Update, implements
+from mlx_backend.contract.moments import Moments
+from mlx_backend.contract.numbers import Numbers
+from mlx_backend.contract.update import Coefficients, Scalars, Update, implements
 from mlx_backend.kernels.norms import root
 from mlx_backend.kernels.sums import LONGEST
 from mlx_backend.kernels.workarounds import fusion_barrier, kernel_input
@@ -20,8 +22,6 @@ from mlx_backend.rules.coefficients import (
     weight_decay,
     with_l2,
 )
-from mlx_backend.state.moments import Moments
-from mlx_backend.state.numbers import Numbers
 
 # Sums and matrix products add along an axis one by one, which costs digits if it is long.
 # A matrix with a side beyond LONGEST is therefore cut into blocks, whose results are added.
@@ -64,6 +64,10 @@ class MuonUpdate(Update):
         aspect = {"rows": rows / columns, "columns": columns / rows, "none": 1}.get(rule.scale)
         gain = math.sqrt(max(1, aspect) if aspect else max(rows, columns) / 25)
         return coef.keep * x - fusion_barrier(coef.rate * kernel_input(gain)) * o
+
+    @staticmethod
+    def only_shrinks(rule: refopt.Muon) -> bool:
+        return rule.decoupled_decay
 
 
 class Muon(RuleOptimizer):

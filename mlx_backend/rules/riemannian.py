@@ -6,12 +6,12 @@ from typing import Any
 import mlx.core as mx
 
 import refopt
-from mlx_backend.engine.update import Coefficients, Scalars
+from mlx_backend.contract.moments import Moments
+from mlx_backend.contract.numbers import Numbers
+from mlx_backend.contract.update import Coefficients, Scalars, Update
 from mlx_backend.kernels.workarounds import fusion_barrier, kernel_input
 from mlx_backend.manifolds import Euclidean, LearnedCurvature, Manifold, counterpart
 from mlx_backend.rules.coefficients import coupled_decay, with_l2
-from mlx_backend.state.moments import Moments
-from mlx_backend.state.numbers import Numbers
 from refopt.rules.riemannian import RiemannianRule
 
 OneManifold = Manifold | LearnedCurvature | refopt.Manifold
@@ -23,6 +23,12 @@ def shared_coefficients(rule: RiemannianRule[Any], numbers: Numbers) -> Scalars:
     """What the functions below read."""
     is_learned = isinstance(rule.manifold, refopt.LearnedCurvature)
     return coupled_decay(numbers) | ({"curvature": numbers.appended} if is_learned else {})
+
+
+class RiemannianUpdate(Update):
+    @staticmethod
+    def projected(rule: RiemannianRule[Any], coef: Coefficients, x: mx.array) -> mx.array:
+        return manifold_of(rule, coef).project(x)
 
 
 def manifold_of(rule: RiemannianRule[Any], coef: Coefficients) -> Manifold:

@@ -5,7 +5,9 @@ from typing import Unpack
 import mlx.core as mx
 
 import refopt
-from mlx_backend.engine.update import Coefficients, Scalars, Update, implements
+from mlx_backend.contract.moments import Moments
+from mlx_backend.contract.numbers import Numbers
+from mlx_backend.contract.update import Coefficients, Scalars, implements
 from mlx_backend.optimizers.base import RuleOptimizer
 from mlx_backend.optimizers.hyperparameters import Number
 from mlx_backend.optimizers.signatures import Pair, Shared, declared
@@ -14,17 +16,16 @@ from mlx_backend.rules.divisors import floored_root
 from mlx_backend.rules.riemannian import (
     FLAT,
     Manifolds,
+    RiemannianUpdate,
     manifold_of,
     shared_coefficients,
     stabilized,
     tangent_gradient,
 )
-from mlx_backend.state.moments import Moments
-from mlx_backend.state.numbers import Numbers
 
 
 @implements(refopt.RiemannianAdam)
-class RiemannianAdamUpdate(Update):
+class RiemannianAdamUpdate(RiemannianUpdate):
     @staticmethod
     def coefficients(
         rule: refopt.RiemannianAdam, numbers: Numbers, lr: mx.array, t: mx.array

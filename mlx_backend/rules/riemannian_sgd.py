@@ -5,7 +5,9 @@ from typing import Unpack
 import mlx.core as mx
 
 import refopt
-from mlx_backend.engine.update import Coefficients, Scalars, Update, implements
+from mlx_backend.contract.moments import Moments
+from mlx_backend.contract.numbers import Numbers
+from mlx_backend.contract.update import Coefficients, Scalars, implements
 from mlx_backend.optimizers.base import RuleOptimizer
 from mlx_backend.optimizers.hyperparameters import Number
 from mlx_backend.optimizers.signatures import Shared, declared
@@ -13,6 +15,7 @@ from mlx_backend.rules.coefficients import accelerated, velocity
 from mlx_backend.rules.riemannian import (
     FLAT,
     Manifolds,
+    RiemannianUpdate,
     followed,
     manifold_of,
     shared_coefficients,
@@ -20,12 +23,10 @@ from mlx_backend.rules.riemannian import (
     stabilized_point,
     tangent_gradient,
 )
-from mlx_backend.state.moments import Moments
-from mlx_backend.state.numbers import Numbers
 
 
 @implements(refopt.RiemannianSGD)
-class RiemannianSGDUpdate(Update):
+class RiemannianSGDUpdate(RiemannianUpdate):
     SWITCHES = ("momentum",)
 
     @staticmethod

@@ -5,7 +5,9 @@ from typing import Unpack
 import mlx.core as mx
 
 import refopt
-from mlx_backend.engine.update import Coefficients, Scalars, Update, implements
+from mlx_backend.contract.moments import Moments
+from mlx_backend.contract.numbers import Numbers
+from mlx_backend.contract.update import Coefficients, Scalars, Update, implements
 from mlx_backend.optimizers.base import RuleOptimizer
 from mlx_backend.optimizers.hyperparameters import Number
 from mlx_backend.optimizers.signatures import Shared, declared
@@ -16,8 +18,6 @@ from mlx_backend.rules.coefficients import (
     weight_decay,
     with_l2,
 )
-from mlx_backend.state.moments import Moments
-from mlx_backend.state.numbers import Numbers
 
 
 @implements(refopt.SGD)

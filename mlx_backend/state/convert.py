@@ -6,7 +6,8 @@ import mlx.core as mx
 import numpy as np
 
 import refopt
-from mlx_backend.state.fields import RESIDUAL, TOP, SavedFields
+from mlx_backend.contract.fields import RESIDUAL, TOP, Fields, SavedFields
+from mlx_backend.kernels.dtypes import to_numpy
 from mlx_backend.state.store import ParameterState, StateStore
 from refopt.arrays import Shape
 from refopt.narrow import Blocks
@@ -24,9 +25,12 @@ def saved_states(store: StateStore) -> list[ParameterState]:
     ]
 
 
-def state_of(rule: refopt.Rule[Any], shape: Shape, steps: Any, fields: Any) -> refopt.State:
-    """One parameter's state in the reference's form, from its SavedFields."""
-    blank, arrays = rule.blank_state(shape), dict(fields)
+def state_of(
+    rule: refopt.Rule[Any], shape: Shape, steps: Any, fields: Any, shared: Fields
+) -> refopt.State:
+    """One parameter's state in the reference's form, from its SavedFields and all TreeValues."""
+    blank = rule.blank_state(shape)
+    arrays = fields | {name: to_numpy(shared[name]) for name in blank.tree_values()}
     for name, moment in blank.arrays().items():
         if name + TOP in arrays:
             arrays[name] = Blocks(arrays[name], arrays.pop(name + TOP))
@@ -36,11 +40,11 @@ def state_of(rule: refopt.Rule[Any], shape: Shape, steps: Any, fields: Any) -> r
 
 
 def fields_of(state: refopt.State) -> SavedFields:
-    """The inverse of `state_of`."""
+    """The inverse of `state_of`, without the TreeValues."""
     arrays = {} if state.residual is None else {RESIDUAL: state.residual}
     for name, moment in state.arrays().items():
         if isinstance(moment, Blocks):
             arrays |= {name: moment.codes, name + TOP: moment.top}
-        else:
+        elif name not in state.tree_values():
             arrays[name] = moment
     return arrays

@@ -11,6 +11,7 @@ from typing import Any
 import mlx.core as mx
 import numpy as np
 
+from mlx_backend.contract.fields import Fields, stored_fields
 from mlx_backend.kernels.workarounds import has_value
 from mlx_backend.state.entries import (
     COHORT,
@@ -20,7 +21,6 @@ from mlx_backend.state.entries import (
     entries_of,
     read_entries,
 )
-from mlx_backend.state.fields import Fields, stored_fields
 from mlx_backend.state.packing import Pack
 from mlx_backend.state.store import ParameterState, StateStore
 
@@ -117,7 +117,7 @@ def set_step(store: StateStore, step: mx.array) -> None:
     state = store.state
     moved = (state["counts"] + step - state["step"]).astype(mx.int64)[:-1]
     counts = mx.concatenate([mx.maximum(moved, 0).astype(mx.uint64), mx.zeros(1, mx.uint64)])
-    state.update(step=step, counts=counts)
+    state.update(store.without_plan(), step=step, counts=counts)
 
 
 def _write_into_packs(store: StateStore, given: dict[str, Fields]) -> None:
@@ -143,6 +143,7 @@ def _write_counts(store: StateStore, edits: dict[str, Entries], is_new: bool = F
     if not edits or not (store.may_lag or is_whole or is_new):
         return
     state, zero = store.state, mx.array(0, mx.int64)
+    state.update(store.without_plan())
     missed = [entries.get(MISSED_STEPS, zero).astype(mx.int64) for entries in edits.values()]
     own = mx.maximum(state["step"].astype(mx.int64) - mx.stack(missed).flatten(), 0)
     # A gather, since Metal scatters no 64-bit integers.

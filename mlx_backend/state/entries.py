@@ -13,13 +13,15 @@ from typing import Any
 import mlx.core as mx
 
 import refopt
+from mlx_backend.contract.fields import RESIDUAL, TOP, Fields, decoded
+from mlx_backend.contract.numbers import tree_value_names
 from mlx_backend.kernels.dtypes import dtype_name, widened
 from mlx_backend.kernels.pairs_of_reals import as_complex, as_pairs
 from mlx_backend.kernels.workarounds import try_eval
-from mlx_backend.state.fields import RESIDUAL, TOP, Fields, decoded
 from mlx_backend.state.packing import ParameterInfo
 from mlx_backend.state.store import group_of
 from refopt.arrays import FLOATS, Shape
+from refopt.registry import is_built_in, state_type
 
 Entries = dict[str, mx.array]
 
@@ -37,7 +39,7 @@ ADAFACTOR_NAMES = {"variance": "exp_avg_sq", "row_var": ROWS, "col_var": COLUMNS
 UNUSED = "v"  # the zeros of a rule without moments, as MLX's SGD has them without momentum
 READ_BY_MLX = frozenset([*MLX_NAMES.values(), *ADAFACTOR_NAMES.values(), "exp_avg"])
 # With our own names and PyTorch's, so that a state under those is refused and not merely kept.
-MOMENT_NAMES = READ_BY_MLX.union(
+WELL_KNOWN_NAMES = READ_BY_MLX.union(
     MLX_NAMES, ADAFACTOR_NAMES, ["grad_avg", "max_exp_avg_sq", "momentum_buffer"]
 )
 
@@ -45,16 +47,27 @@ MOMENT_NAMES = READ_BY_MLX.union(
 @functools.lru_cache(maxsize=4096)
 def shown_moments(rule: refopt.Rule[Any], shape: Shape) -> dict[str, tuple[str, Shape]]:
     """For each name that is shown, the moment behind it and the shape that it is shown in."""
-    names, squeezed = MLX_NAMES, {}
+    names, squeezed = MLX_NAMES if is_built_in(type(rule)) else {}, {}
     if isinstance(rule, refopt.Adafactor):
         names = ADAFACTOR_NAMES
         if rule.factored_axes(shape) == (-2, -1):
             squeezed = {"row_var": shape[:-1], "col_var": shape[:-2] + shape[-1:]}
     shown: dict[str, tuple[str, Shape]] = {}
-    for name, moment in rule.blank_state(shape).arrays().items():
+    blank = rule.blank_state(shape)
+    for name, moment in blank.arrays().items():
         theirs = names.get(name, name)
-        shown[name if theirs in shown else theirs] = name, squeezed.get(name, moment.shape)
+        if name not in blank.tree_values():
+            shown[name if theirs in shown else theirs] = name, squeezed.get(name, moment.shape)
     return shown
+
+
+def moment_names(settings: refopt.Optimizer) -> frozenset[str]:
+    """The keys by which a dict is known to be a parameter's state, and not the user's own."""
+    rules = [settings.rule, *(group.rule_beside(settings.rule) for group in settings.groups)]
+    names = {name for rule in rules for name in state_type(type(rule)).kinds()}
+    unused = {name for rule in rules for name in tree_value_names(type(rule))}
+    unused |= {"ema"} if all(rule.ema is None for rule in rules) else set()
+    return WELL_KNOWN_NAMES | (names - unused)
 
 
 def entries_of(
@@ -71,7 +84,7 @@ def entries_of(
     } or {UNUSED: mx.zeros(info.shape)}
     shape, dtype = _guessed_shape(entries), _guessed_dtype(entries)
     if is_complex:
-        entries = {name: as_complex(widened(moment)) for name, moment in entries.items()}
+        entries = {k: as_complex(widened(a)) if a.ndim else a for k, a in entries.items()}
     if RESIDUAL in fields:
         entries[RESIDUAL] = fields[RESIDUAL]
     if dtype != info.dtype and not is_complex:

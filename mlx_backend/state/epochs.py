@@ -9,6 +9,7 @@ import mlx.core as mx
 from mlx_backend.kernels.workarounds import try_async_eval
 
 EPOCH = "epoch"
+NO_TURN = "no_turn"  # a second such array; see `mlx_backend.engine.turns`
 MOST_TRAINABLE_SETS = 4096
 
 

@@ -4,9 +4,9 @@ from typing import Any
 
 import mlx.core as mx
 
+from mlx_backend.contract.fields import copied_fields
 from mlx_backend.state import editing
 from mlx_backend.state.entries import EXTRAS, READ_BY_MLX, entries_of
-from mlx_backend.state.fields import copied_fields
 from mlx_backend.state.sharding import Sharding
 from mlx_backend.state.store import StateStore, own_handles
 from refopt import RecordError

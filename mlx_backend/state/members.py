@@ -6,7 +6,7 @@ import math
 from typing import Any, NamedTuple
 
 import refopt
-from mlx_backend.state.fields import Fields, field_layout
+from mlx_backend.contract.fields import Fields, field_layout
 from mlx_backend.state.packing import Pack, ParameterInfo
 
 

@@ -45,6 +45,7 @@ def adopt_packed(store: StateStore, state: dict[str, Any]) -> None:
     if not has_value(store.state["numbers"]):  # a compiled function has left its own behind
         store.state["numbers"] = state["numbers"]
     store.state.update({name: state[name] for name in TOTALS}, edited=state.get("edited", {}))
+    store.state.update(store.without_plan())
     store.keep_own(state.get("own", {}))
     store.let_lag()
     note_counts(store)

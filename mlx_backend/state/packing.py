@@ -16,10 +16,7 @@ import mlx.core as mx
 import numpy as np
 
 import refopt
-from mlx_backend.kernels.dtypes import from_file, to_numpy
-from mlx_backend.kernels.launchers.launcher import SHORTEST_IN_DEVICE_MEMORY
-from mlx_backend.kernels.workarounds import cut
-from mlx_backend.state.fields import (
+from mlx_backend.contract.fields import (
     Fields,
     SavedFields,
     field_layout,
@@ -27,6 +24,10 @@ from mlx_backend.state.fields import (
     loaded_fields,
     stored_fields,
 )
+from mlx_backend.contract.reach import reach_of
+from mlx_backend.kernels.dtypes import from_file, to_numpy
+from mlx_backend.kernels.launchers.launcher import SHORTEST_IN_DEVICE_MEMORY
+from mlx_backend.kernels.workarounds import cut
 from refopt.arrays import Array, Shape
 from refopt.records.mapped import done_with
 
@@ -198,7 +199,8 @@ def steps_by_rows(rule: refopt.Rule[Any], shape: Shape) -> bool:
     manifold = getattr(rule, "manifold", None)
     if manifold and (manifold.is_code or isinstance(manifold, refopt.Product)):
         return False
-    return rule.elementwise or (rule.coupled_axes == 1 and shape[-1] <= WIDEST_POINT)
+    is_short_point = rule.coupled_axes == 1 and shape[-1] <= WIDEST_POINT
+    return is_short_point or reach_of(rule, shape).elementwise
 
 
 def packs_of(
@@ -211,11 +213,17 @@ def packs_of(
 
     `buffers` is how many arrays a kernel can bind, if the device has such a limit.
     """
-    limits = IN_A_STACK if not rule.POINTWISE else IN_ONE_DISPATCH if buffers else BY_COPYING
+
+    @functools.cache
+    def limits(shape: Shape) -> Limits:
+        if not (rule.coupled_axes or reach_of(rule, shape).elementwise):
+            return IN_A_STACK
+        return IN_ONE_DISPATCH if buffers else BY_COPYING
+
     packs, by_shape = [], defaultdict(list)
     mixed: dict[Any, list[ParameterInfo]] = defaultdict(list)
     for member in sorted(members, key=lambda member: (member.shape[1:], member.shape, member.path)):
-        if member.sparse or not 0 < math.prod(member.shape) <= limits.member:
+        if member.sparse or not 0 < math.prod(member.shape) <= limits(member.shape).member:
             packs.append(Pack((member,)))
         else:
             by_shape[member.dtype, member.shape].append(member)
@@ -226,8 +234,8 @@ def packs_of(
             norms = clipping.measures + bool(clipping.max_tensor_norm)
             fields = 2 * len(field_layout(rule, shape, dtype))  # each is read and written
             # A member brings its parameter, its gradient and its new parameter.
-            most = (buffers - OTHER_BUFFERS - norms - fields) // 3
-        return _chunks(alike, most, limits.pack)
+            most = max(1, (buffers - OTHER_BUFFERS - norms - fields) // 3)
+        return _chunks(alike, most, limits(shape).pack)
 
     for (dtype, shape), alike in by_shape.items():
         if len(alike) >= OWN_PACKS_FROM or not steps_by_rows(rule, shape):

@@ -19,10 +19,11 @@ import numpy as np
 from mlx.nn.layers.distributed import FullyShardedModule
 
 import refopt
+from mlx_backend.contract.fields import RESIDUAL, TOP, copied_fields, decoded, stored_fields
+from mlx_backend.contract.reach import works_by_row
 from mlx_backend.kernels.dtypes import to_numpy
 from mlx_backend.kernels.workarounds import try_eval
 from mlx_backend.state.convert import saved_states
-from mlx_backend.state.fields import RESIDUAL, TOP, copied_fields, decoded, stored_fields
 from mlx_backend.state.packing import ParameterInfo
 from mlx_backend.state.store import ParameterState, StateStore
 from refopt import trees
@@ -135,7 +136,7 @@ class Sharding:
             loads[owner] += math.prod(self.wholes[path].shape)
         for member in sorted(wholes, key=lambda member: (-math.prod(member.shape), member.path)):
             rule = settings.rule_for(member.path, member.group)[0]
-            by_row = rule.works_by_row(member.shape) and not settings.clipping.max_tensor_norm
+            by_row = works_by_row(rule, member.shape) and not settings.clipping.max_tensor_norm
             if member.path in self.wrapped and not by_row:
                 raise ValueError(
                     f"parameter {member.path!r}: fully_shard cuts it up, but this "
@@ -151,6 +152,8 @@ class Sharding:
         rank, ranks = self.group.rank(), self.group.size()
         if path in self.owners:
             return array if self.owners[path] == rank else None
+        if not array.ndim:  # a number of the parameter as a whole, which each rank keeps
+            return array
         return array[len(array) * rank // ranks : len(array) * (rank + 1) // ranks]
 
     def gather(self, wanted: list[tuple[str, Shape, mx.Dtype]], parts: list[Any]) -> list[mx.array]:
@@ -227,13 +230,19 @@ class Sharding:
                 )
                 for k in blank
             ]
-            arrays = self.gather([(path, a.shape, a.dtype) for a in blank.values()], parts)
+            named: Any = zip(blank, parts, strict=True)
+            own_numbers = {k: a for k, a in named if path not in self.owners and not a.ndim}
+            cut = {k: part for k, part in zip(blank, parts, strict=True) if k not in own_numbers}
+            wholes = self.gather(
+                [(path, blank[k].shape, blank[k].dtype) for k in cut], [*cut.values()]
+            )
+            arrays = dict(zip(cut, wholes, strict=True)) | own_numbers
             count = mx.array([state.steps if state else 0], mx.uint64)
             counts = mx.distributed.all_gather(count, group=self.group)
             mx.eval(arrays, counts)
             member = whole._replace(path=self.wrapped.get(path, path))
             steps: Any = counts[self.owners.get(path, 0)].item()
-            fields: Any = dict(zip(blank, map(to_numpy, arrays), strict=True))
+            fields: Any = {name: to_numpy(array) for name, array in arrays.items()}
             states.append(ParameterState(member, None, steps, fields))
         return states
 

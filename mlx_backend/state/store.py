@@ -16,11 +16,11 @@ import numpy as np
 from mlx.utils import tree_flatten, tree_map
 
 import refopt
+from mlx_backend.contract.fields import RESIDUAL, Fields
+from mlx_backend.contract.numbers import vectors_of
 from mlx_backend.kernels import device
-from mlx_backend.state.epochs import EPOCH, Epochs
-from mlx_backend.state.fields import RESIDUAL, Fields
+from mlx_backend.state.epochs import EPOCH, NO_TURN, Epochs
 from mlx_backend.state.members import Member
-from mlx_backend.state.numbers import vectors_of
 from mlx_backend.state.outline import Outline
 from mlx_backend.state.packing import Pack, ParameterInfo, StepGroup, packs_of
 from refopt.trees import Tree
@@ -49,9 +49,9 @@ class StateStore:
     - `packs[name]`: the fields of a pack;
     - `counts[slot]`: the step count of a parameter, with a spare 0 at the end, since safetensors
       takes no empty array;
-    - `numbers`: the vectors of `mlx_backend.state.numbers`;
+    - `numbers`: the vectors of `mlx_backend.contract.numbers`;
     - `layout`: the members of the packs, as compressed JSON;
-    - `epoch`: see `mlx_backend.state.epochs`;
+    - `epoch`, and after `plan_step` also `no_turn`: see `mlx_backend.state.epochs`;
     - `edited[path]`: what a user has put in place of a parameter's state, until it is packed;
     - `own`, if there are any: the entries that a user has added under keys of their own.
 
@@ -154,7 +154,11 @@ class StateStore:
 
     def force_retrace(self) -> None:
         """Make every compiled step that reads this state trace again."""
-        self.state[EPOCH] = self.epochs.new()
+        self.state.update({EPOCH: self.epochs.new()} | self.without_plan())
+
+    def without_plan(self) -> dict[str, mx.array]:
+        """The entries that take back any word that no periodic work is due."""
+        return {NO_TURN: mx.zeros(0, mx.bool_)} if NO_TURN in self.state else {}
 
     def trace_for(self, paths: frozenset[str]) -> None:
         """Make a compiled step use a trace that was made for just these trainable parameters."""

@@ -1,17 +1,19 @@
 """Changes the switches of an optimizer that has state, and loses no moment by it.
 
 A moment that is switched off waits among the user's own entries, where it is saved with the run
-and can be deleted. It comes back when it is switched on again.
+and can be deleted. It comes back when it is switched on again. The weights of `ema` and `lookahead`
+do not wait, since they would by then be far from the parameters.
 """
 
 from collections.abc import Container
 from typing import Any
 
 import refopt
+from mlx_backend.contract.fields import decoded
 from mlx_backend.state import editing
-from mlx_backend.state.fields import decoded
 from mlx_backend.state.store import StateStore
 from refopt import trees
+from refopt.rule import ADD_ON_ARRAYS
 
 SWITCHED_OFF = "switched_off"
 
@@ -23,7 +25,7 @@ def switch(store: StateStore, settings: refopt.Optimizer) -> None:
     for (path, shape, _, group, _, partial), _, _, fields in states:
         rules = store.members[path].rule, settings.rule_for(path, group)[0]
         old, new = (rule.blank_state(shape).arrays() for rule in rules)
-        for name in sorted(old.keys() & fields.keys() - new.keys()):
+        for name in sorted(old.keys() & fields.keys() - {*new, *ADD_ON_ARRAYS}):
             if partial:
                 raise ValueError(f"the state is sharded, so its {name} cannot be switched off")
             waiting[trees.child_path(path, name)] = decoded(fields, name, shape)

@@ -7,17 +7,17 @@ from typing import Any, NamedTuple
 
 import mlx.core as mx
 
+from mlx_backend.contract.fields import RESIDUAL
 from mlx_backend.kernels.workarounds import has_value
 from mlx_backend.state import editing, switching
 from mlx_backend.state.entries import (
     EXTRAS,
     MISSED_STEPS,
-    MOMENT_NAMES,
     SHAPE,
     Entries,
+    moment_names,
     shown_moments,
 )
-from mlx_backend.state.fields import RESIDUAL
 from mlx_backend.state.sharding import Sharding
 from mlx_backend.state.store import ParameterState, StateStore
 from refopt import RecordError
@@ -102,14 +102,14 @@ def apply(
         switching.forget(store, edits.keys() - {change.path})
 
 
-def has_moments(tree: Tree) -> bool:
+def has_moments(tree: Tree, names: frozenset[str]) -> bool:
     """Whether a leaf of the tree has a moment's name."""
-    return not MOMENT_NAMES.isdisjoint(_keys_of_leaves(tree, None))
+    return not names.isdisjoint(_keys_of_leaves(tree, None))
 
 
-def may_be_state(tree: Tree) -> bool:
+def may_be_state(tree: Tree, names: frozenset[str]) -> bool:
     """Whether a tree has moments, or like a layer without parameters has only empty dicts."""
-    return has_moments(tree) or not (list(_keys_of_leaves(tree, None)) or tree in ([], ()))
+    return has_moments(tree, names) or not (list(_keys_of_leaves(tree, None)) or tree in ([], ()))
 
 
 def as_array(name: str, value: Any) -> mx.array:
@@ -137,7 +137,8 @@ def _collect(path: str, tree: Tree, edits: dict[str, Entries]) -> None:
 
 def _with_arrays(store: StateStore, path: str, arrays: dict[Any, Any]) -> Entries:
     entries, member = editing.read(store, path), store.members.get(path)
-    names = (member and shown_moments(member.rule, member.info.shape).keys()) or MOMENT_NAMES
+    shown = member and shown_moments(member.rule, member.info.shape).keys()
+    names = shown or moment_names(store.settings)
     for key, value in arrays.items():
         if key not in names and key not in EXTRAS and key not in entries:
             has = f"the state there has {list(entries)}" if entries else "no parameter is there"

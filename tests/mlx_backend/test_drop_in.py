@@ -9,7 +9,7 @@ import pytest
 from mlx.utils import tree_flatten, tree_map, tree_unflatten
 
 import mlx_backend as optim
-from mlx_backend.engine.update import Update, implements
+from mlx_backend.contract.update import Update, implements
 from mlx_backend.manifolds import spec_of
 from mlx_backend.optimizers.signatures import Shared
 from refopt.registry import rules

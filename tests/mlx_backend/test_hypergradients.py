@@ -6,9 +6,9 @@ import pytest
 
 import mlx_backend as optim
 import refopt
-from mlx_backend.engine.update import update_of
+from mlx_backend.contract.numbers import places
+from mlx_backend.contract.update import update_of
 from mlx_backend.optimizers.settings import CLIPPING, entries_of
-from mlx_backend.state.numbers import places
 from refopt.registry import rules
 from tests.mlx_backend.helpers import on
 

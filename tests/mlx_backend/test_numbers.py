@@ -12,9 +12,9 @@ import pytest
 
 import mlx_backend as optim
 import refopt
+from mlx_backend.contract.numbers import places
+from mlx_backend.contract.update import update_of
 from mlx_backend.engine import graph_form, kernel_form
-from mlx_backend.engine.update import update_of
-from mlx_backend.state.numbers import places
 from refopt.registry import rules
 from tests.mlx_backend.helpers import module, on, snapshot, stepper
 from tests.support import same_bits, settings_for

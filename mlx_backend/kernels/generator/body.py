@@ -4,9 +4,10 @@ The body works out the scalars, and then goes through its rows in small blocks. 
 each row once for each round of sums that depend on one another, and once more to store the
 results. Between the passes it works out the values that belong to a whole row.
 
-A launcher puts before it the constants `WIDTH` and `WHOLE_ROWS`, the variables `member`, `tag` and
-`size`, and a pointer `in_name` or `out_name` to the member's part of each array. The other names
-in capitals are macros of its header, which say which rows and columns are this thread's.
+A launcher puts before it the constants `WIDTH` and `WHOLE_ROWS`, the variables `member`, `tag`,
+`size` and `first_row`, and a pointer `in_name` or `out_name` to the member's part of each array.
+The other names in capitals are macros of its header, which say which rows and columns are this
+thread's.
 """
 
 import functools
@@ -34,12 +35,16 @@ def body_of(kernel: Kernel) -> str:
 
 class _Printer:
     def __init__(self, kernel: Kernel) -> None:
-        self.kernel, self.outputs = kernel, traced(kernel)
-        self.values = _in_order(output.value for output in self.outputs.values())
+        self.kernel, outputs = kernel, traced(kernel)
+        self.per_member = {k: o for k, o in outputs.items() if kernel.role_of(k) is Role.PER_MEMBER}
+        self.outputs = {k: output for k, output in outputs.items() if k not in self.per_member}
+        self.values = _in_order(output.value for output in outputs.values())
         self.names = {value: f"v{number}" for number, value in enumerate(self.values)}
 
     def lines(self) -> Iterator[str]:
         yield from (self._computed(value) for value in self.values if value.level is Level.SCALAR)
+        if stores := [self._stored(name, output) for name, output in self.per_member.items()]:
+            yield from _block("if (first_row == 0 && FIRST_LANE)", stores)
         yield from _block("FOR_BLOCKS", self._one_block())
 
     def _one_block(self) -> Iterator[str]:
@@ -126,7 +131,8 @@ class _Printer:
         text, dtype = self._read(output.value), output.value.dtype
         if dtype in SIXTEEN_BIT_FLOATS:
             text = f"refopt::bit_cast<{stored_type(dtype)}>({text})"
-        return f"out_{name}[{'row' if output.per_row else 'first + column'}] = {text};"
+        at = "0" if name in self.per_member else "row" if output.per_row else "first + column"
+        return f"out_{name}[{at}] = {text};"
 
 
 def _in_order(

@@ -47,6 +47,16 @@ EXPRESSIONS: dict[tuple[Any, ...], str] = {
     ("Sqrt", False): "refopt::sqrt({0})",
     ("Sqrt", True): "1.0f / refopt::sqrt({0})",
     ("Round",): "refopt::rint({0})",
+    ("Floor",): "refopt::floor({0})",
+    ("Ceil",): "-refopt::floor(-{0})",
+    ("LogicalAnd",): "{0} & {1}",
+    ("LogicalOr",): "{0} | {1}",
+    ("LogicalNot",): "!{0}",
+    ("Power",): "refopt::pow({0}, {1})",
+    ("Exp",): "refopt::exp({0})",
+    ("Log", 2): "refopt::log({0})",
+    ("Sigmoid",): "1.0f / (1.0f + refopt::exp(-{0}))",
+    ("Tanh",): "refopt::tanh({0})",
     ("Expm1",): "refopt::expm1({0})",
     ("Log1p",): "refopt::log1p({0})",
     ("Sinh",): "refopt::sinh({0})",
@@ -93,6 +103,7 @@ def expression(name: str, arguments: list[Any], inputs: list[mx.Dtype], output: 
         return f"refopt::bit_cast<{held_type(output)}>({{0}})"
     table = EXPRESSIONS | (UNSIGNED_EXPRESSIONS if output in (mx.uint32, mx.uint64) else {})
     found = next((text for key, text in table.items() if key == (name, *arguments)), None)
-    if found is None or (name != "Select" and inputs[0] in SIXTEEN_BIT_FLOATS):
+    is_integer_power = name == "Power" and output != mx.float32
+    if found is None or is_integer_power or (name != "Select" and inputs[0] in SIXTEEN_BIT_FLOATS):
         raise UnsupportedError(f"it uses {name} on {dtype_name(inputs[0])}")
     return found

@@ -6,6 +6,7 @@ the last may be shorter. The function is written for a batch of rows, of shape [
 
 import enum
 import math
+from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -28,6 +29,7 @@ class Role(enum.Enum):
     SEPARATE = "one array for each member"
     PACKED = "one array with the elements of all members, end to end"
     PER_ROW = "one array with a value for each row of each member"
+    PER_MEMBER = "one array with a value for each member"
     TABLE = "a scalar, or an array that the function indexes"
 
 
@@ -86,7 +88,7 @@ class Kernel:
 
     def as_graph(self, shapes: Sequence[Shape], inputs: Inputs, tags: mx.array) -> Arrays:
         """What a launch computes, in MLX's own operations. Each output is one flat array."""
-        pieces, elements_before, rows_before = [], 0, 0
+        pieces, elements_before, rows_before = defaultdict(list), 0, 0
         for member, size in enumerate(map(math.prod, shapes)):
             full, rest = divmod(size, self.width)
             for first_row, rows, width in ((0, full, self.width), (full, 1, rest)):
@@ -100,16 +102,20 @@ class Kernel:
                         arrays[name] = _rows(inputs[name], elements_before + first, rows, width)
                     elif role is Role.PER_ROW:
                         arrays[name] = _rows(inputs[name], rows_before + first_row, rows, 1)
+                    elif role is Role.PER_MEMBER:
+                        arrays[name] = inputs[name].flatten()[member]
                 position = Position(
                     mx.arange(first, first + rows * width, dtype=mx.uint32).reshape(rows, width),
                     mx.arange(first_row, first_row + rows, dtype=mx.uint32).reshape(rows, 1),
                     mx.array(member),
                     tags[member].astype(mx.int32),
                 )
-                pieces.append(self.function(arrays, position))
+                for name, output in self.function(arrays, position).items():
+                    if not (first_row and self.role_of(name) is Role.PER_MEMBER):
+                        pieces[name].append(output.flatten())
             elements_before += size
             rows_before += full + bool(rest)
-        return {name: mx.concatenate([p[name].flatten() for p in pieces]) for name in pieces[0]}
+        return {name: mx.concatenate(own) for name, own in pieces.items()}
 
 
 def _rows(array: mx.array, first: int, rows: int, width: int) -> mx.array:

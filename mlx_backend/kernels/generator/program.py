@@ -91,7 +91,7 @@ def traced(kernel: Kernel) -> dict[str, Output]:
 
 
 def _shape(operand: Operand, rows: int, width: int) -> Shape:
-    if operand.role is Role.TABLE:
+    if operand.role in (Role.TABLE, Role.PER_MEMBER):
         return () if operand.entry is None else (TABLE_LENGTH, *operand.entry)
     return rows, 1 if operand.role is Role.PER_ROW else width
 
@@ -107,7 +107,7 @@ class _Reader:
             role, _, entry, _ = kernel.operands[name]
             if role is Role.PER_ROW:
                 self.values[id] = self._load(name, Level.ROW, "row")
-            elif role is not Role.TABLE:
+            elif role in (Role.SEPARATE, Role.PACKED):
                 self.values[id] = self._load_column(name, "column")
             elif entry is None:
                 self.values[id] = self._load(name, Level.SCALAR, "0")

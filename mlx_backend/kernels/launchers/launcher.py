@@ -42,13 +42,15 @@ const int64_t end_row = first_row + TILE_ROWS < rows ? first_row + TILE_ROWS : r
 
 def output_role(kernel: Kernel, name: str) -> Role:
     """How an output holds its values."""
-    if kernel.role_of(name) is Role.SEPARATE:
-        return Role.SEPARATE
+    if (role := kernel.role_of(name)) in (Role.SEPARATE, Role.PER_MEMBER):
+        return role
     return Role.PER_ROW if traced(kernel)[name].per_row else Role.PACKED
 
 
 def offset_source(role: Role) -> str:
     """Source that moves a pointer to an array on to the member's part of it."""
+    if role is Role.PER_MEMBER:
+        return " + member"
     column = {Role.PACKED: "FIRST_ELEMENT", Role.PER_ROW: "FIRST_ROW"}.get(role)
     return f" + entry[refopt::{column}]" if column else ""
 
@@ -74,7 +76,7 @@ class Launch:
 
     def output_shape(self, name: str, inputs: Inputs) -> Shape:
         """The shape of an output that is held in one array."""
-        if self.kernel.role_of(name) in (Role.PACKED, Role.PER_ROW):
+        if self.kernel.role_of(name) in (Role.PACKED, Role.PER_ROW, Role.PER_MEMBER):
             return inputs[name].shape
         return (self.rows if self.outputs[name].per_row else self.elements,)
 

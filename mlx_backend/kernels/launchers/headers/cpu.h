@@ -35,6 +35,11 @@ template <class To, class From> FUNCTION To bit_cast(From a) { return __builtin_
 FUNCTION float abs(float a) { return __builtin_fabsf(a); }
 FUNCTION float rint(float a) { return __builtin_rintf(a); }
 FUNCTION float sqrt(float a) { return __builtin_sqrtf(a); }
+FUNCTION float floor(float a) { return __builtin_floorf(a); }
+FUNCTION float exp(float a) { return __builtin_expf(a); }
+FUNCTION float log(float a) { return __builtin_logf(a); }
+FUNCTION float tanh(float a) { return __builtin_tanhf(a); }
+FUNCTION float pow(float a, float b) { return __builtin_powf(a, b); }
 FUNCTION float sinh(float a) { return __builtin_sinhf(a); }
 FUNCTION float log1p(float a) { return __builtin_log1pf(a); }
 FUNCTION float expm1(float a) { return __builtin_expm1f(a); }

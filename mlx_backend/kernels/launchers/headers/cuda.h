@@ -27,6 +27,11 @@ FUNCTION uint16_t to_float16(float a) { return __half_as_ushort(__float2half_rn(
 FUNCTION float abs(float a) { return fabsf(a); }
 FUNCTION float rint(float a) { return rintf(a); }
 FUNCTION float sqrt(float a) { return sqrtf(a); }
+FUNCTION float floor(float a) { return floorf(a); }
+FUNCTION float exp(float a) { return expf(a); }
+FUNCTION float log(float a) { return logf(a); }
+FUNCTION float tanh(float a) { return tanhf(a); }
+FUNCTION float pow(float a, float b) { return powf(a, b); }
 FUNCTION float sinh(float a) { return sinhf(a); }
 FUNCTION float log1p(float a) { return log1pf(a); }
 FUNCTION float expm1(float a) { return expm1f(a); }

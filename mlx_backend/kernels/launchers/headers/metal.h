@@ -19,6 +19,11 @@ FUNCTION uint16_t to_float16(float a) { return as_type<uint16_t>(half(a)); }
 FUNCTION float abs(float a) { return metal::abs(a); }
 FUNCTION float rint(float a) { return metal::rint(a); }
 FUNCTION float sqrt(float a) { return metal::precise::sqrt(a); }
+FUNCTION float floor(float a) { return metal::floor(a); }
+FUNCTION float exp(float a) { return metal::precise::exp(a); }
+FUNCTION float log(float a) { return metal::precise::log(a); }
+FUNCTION float tanh(float a) { return metal::precise::tanh(a); }
+FUNCTION float pow(float a, float b) { return metal::precise::pow(a, b); }
 FUNCTION float sinh(float a) { return metal::precise::sinh(a); }
 
 // Metal has neither of these. In both, the rounding error of u cancels in a quotient (Kahan).

@@ -31,6 +31,7 @@ template <class T> T simd_shuffle_xor(T a, ushort distance) {
 }
 
 inline float abs(float a) { return __builtin_fabsf(a); }
+inline float floor(float a) { return __builtin_floorf(a); }
 inline float rint(float a) { return __builtin_rintf(a); }
 
 namespace precise {
@@ -45,6 +46,8 @@ inline float inexact(double exact) {
 
 inline float sqrt(float a) { return __builtin_sqrtf(a); }
 inline float sinh(float a) { return inexact(__builtin_sinh(a)); }
+inline float tanh(float a) { return inexact(__builtin_tanh(a)); }
+inline float pow(float a, float b) { return inexact(__builtin_pow(a, b)); }
 inline float exp(float a) { return inexact(__builtin_exp(a)); }
 inline float log(float a) { return inexact(__builtin_log(a)); }
 

@@ -12,6 +12,7 @@ from mlx_backend.kernels import narrow
 from mlx_backend.kernels.dtypes import dtype_name, from_file, widened
 from refopt.arrays import Array, Shape, dtype_named
 from refopt.narrow import BLOCK
+from refopt.storage import narrowable
 
 Fields = dict[str, mx.array]
 SavedFields = dict[str, Array]  # the same in NumPy, on their way to or from a checkpoint
@@ -42,9 +43,12 @@ def field_layout(rule: refopt.Rule[Any], shape: Shape, dtype: str) -> dict[str, 
     if 0 in shape:
         return {}
     blank, layout = rule.blank_state(shape), {}
-    kept = rule.state_dtype or ("float64" if dtype == "float64" else "float32")
-    for name, moment in blank.arrays().items():
-        layout[name] = moment.shape, getattr(mx, kept)
+    full, narrowed = "float64" if dtype == "float64" else "float32", narrowable(blank, shape)
+    for name, array in blank.arrays().items():
+        if name in blank.tree_values():
+            continue
+        kept = rule.state_dtype if rule.state_dtype and name in narrowed else full
+        layout[name] = array.shape, getattr(mx, kept)
         if kept == "int8":
             layout[name] = shape, mx.int8 if blank.moment_orders()[name] == 1 else mx.uint8
             layout[name + TOP] = (-(-math.prod(shape) // BLOCK),), mx.int16
@@ -74,7 +78,10 @@ def loaded_fields(rule: refopt.Rule[Any], shape: Shape, dtype: str, fields: Any)
     Converting takes many times an array's memory, so it is done piece by piece.
     """
     size, wide = math.prod(shape), dtype == "float64"
-    if not (fields and rule.elementwise and CONVERTED_AT_ONCE < size < 2**31):
+    blank = rule.blank_state(shape).arrays()
+    is_uniform = all(a.shape == shape and not any(a.strides) for a in blank.values())
+    is_flat = is_uniform and rule.elementwise
+    if not (fields and is_flat and CONVERTED_AT_ONCE < size < 2**31):
         return copied_fields(fields, wide)
     flat = {name: array.reshape(-1) for name, array in fields.items()}
     result = {name: mx.zeros(*kind) for name, kind in field_layout(rule, (size,), dtype).items()}
@@ -104,12 +111,20 @@ def stored_fields(rule: refopt.Rule[Any], shape: Shape, dtype: str, fields: Fiel
             result |= {key: fields[key] for key in (name, name + TOP) if key in fields}
         elif name in fields:
             result |= _converted(name, decoded(fields, name, shape), kept)
-        elif name in blank and (start := float(blank[name].flat[0])):
-            value = mx.array(start, kept if kept == mx.float64 else mx.float32)
-            result |= _converted(name, mx.full(own_shape, value), kept)
+        elif name in blank and (start := _starting_value(blank[name], kept)) is not None:
+            result |= _converted(name, start, kept)
         else:
             result[name] = mx.zeros(own_shape, kept)
     return result
+
+
+def _starting_value(blank: Array, kept: mx.Dtype) -> mx.array | None:
+    """The reference's, as data. None stands for zeros."""
+    dtype = kept if kept == mx.float64 else mx.float32
+    if any(blank.strides):
+        return mx.array(np.array(blank, dtype_name(dtype)), dtype)
+    value = float(blank.flat[0])
+    return mx.full(blank.shape, mx.array(value, dtype)) if value else None
 
 
 def _converted(name: str, value: mx.array, kept: mx.Dtype) -> Fields:

@@ -13,7 +13,9 @@ from typing import Annotated, Any, NamedTuple
 import mlx.core as mx
 
 import refopt
-from refopt.validation import DecayRate
+from refopt.arrays import Kind
+from refopt.registry import state_type
+from refopt.validation import DecayRate, field_types
 
 
 class Decay(NamedTuple):
@@ -50,14 +52,15 @@ def places(kind: Any) -> dict[str, tuple[Place, ...]]:
 @functools.cache
 def _places(kind: Any) -> dict[str, tuple[Place, ...]]:
     found, offset = {}, 0
-    for owner in (Rates, refopt.Clipping, kind):
-        for field in dataclasses.fields(owner):
+    owners: list[Any] = [Rates, refopt.Clipping, kind]
+    for owner in owners:
+        for name, annotated in field_types(owner).items():
             own = []
-            for annotation in _floats_in(field.type):
+            for annotation in _floats_in(annotated):
                 own.append(Place(offset, annotation == DecayRate))
                 offset += 1 + own[-1].decays
             if own:
-                found[field.name] = tuple(own)
+                found[name] = tuple(own)
     return found
 
 
@@ -101,9 +104,24 @@ def vector_of(kind: type, values: dict[str, Any]) -> mx.array:
     return mx.array(entries)
 
 
-def with_appended(vector: mx.array, number: mx.array) -> mx.array:
-    """The vector with a number for `Numbers.appended`."""
-    return mx.concatenate([vector, number.astype(vector.dtype).reshape(1)])
+def tree_value_names(kind: Any) -> list[str]:
+    """The names of the numbers that a rule shares over the whole tree."""
+    return state_type(kind).names_of(Kind.TREE_VALUE)
+
+
+def placeholder_vector(kind: type) -> mx.array:
+    """A vector that is long enough for any step of the rule, for tracing."""
+    return mx.ones(_length(places(kind)) + 1 + len(tree_value_names(kind)))
+
+
+def _length(own: dict[str, tuple[Place, ...]]) -> int:
+    last = max(entries[-1] for entries in own.values())
+    return last.offset + 1 + last.decays
+
+
+def with_appended(vector: mx.array, numbers: mx.array) -> mx.array:
+    """The vector with what `Numbers.appended` or `Numbers.tree` reads."""
+    return mx.concatenate([vector, numbers.astype(vector.dtype).reshape(-1)])
 
 
 def written(vector: mx.array, place: Place, value: float | mx.array) -> mx.array:
@@ -123,13 +141,25 @@ class Numbers:
     """A vector's numbers as attributes, such as `numbers.eps` and `numbers.betas[0].rest`."""
 
     def __init__(self, kind: type, vector: mx.array) -> None:
-        self._places, self._vector = places(kind), vector
+        self._kind, self._places, self._vector = kind, places(kind), vector
 
     @property
     def appended(self) -> mx.array:
         """What a step has put after the hyperparameters, which is a learned curvature."""
-        last = max(own[-1] for own in self._places.values())
-        return entry(self._vector, last.offset + 1 + last.decays)
+        return entry(self._vector, _length(self._places))
+
+    @property
+    def tree(self) -> types.SimpleNamespace:
+        """The rule's TreeValues, which a step has put there instead."""
+        names = enumerate(tree_value_names(self._kind), _length(self._places))
+        return types.SimpleNamespace(**{name: entry(self._vector, at) for at, name in names})
+
+    def without_decay(self) -> "Numbers":
+        """The same numbers, but with a `weight_decay` of 0."""
+        other, (place,) = Numbers(self._kind, self._vector), self._places["weight_decay"]
+        zero = mx.array(0.0)
+        vars(other)["weight_decay"] = Decay(zero, 1 - zero) if place.decays else zero
+        return other
 
     def __getattr__(self, name: str) -> Any:
         values = [

@@ -1,0 +1,203 @@
+"""A rule that a user has written once, without a twin."""
+
+from __future__ import annotations
+
+import copy
+import inspect
+
+import mlx.core as mx
+import numpy as np
+import pytest
+
+import mlx_backend as optim
+import refopt
+from tests.mlx_backend.beside import assert_close, in_numpy, random_tree
+from tests.mlx_backend.helpers import on
+from tests.mlx_backend.own_rules import registered
+
+pytestmark = pytest.mark.usefixtures("unfused")
+
+
+def rule_with(step, name="Mine", annotations=None, **attributes):
+    own = {"apply_single": step, "__annotations__": annotations or {}, "__module__": __name__}
+    return type(name, (optim.Rule,), own | attributes)
+
+
+def my_adam():
+    class MyAdam(optim.Rule):
+        learning_rate: float = 0.1
+        betas: tuple[optim.DecayRate, optim.DecayRate] = (0.5, 0.75)
+        eps: optim.NonNegative = 1e-8
+        corrected: bool = True
+        exp_avg: optim.FirstMoment
+        second: optim.SecondMoment
+
+        def apply_single(self, gradient, parameter, state):
+            m = self.average(state, "exp_avg", gradient, self.betas[0])
+            v = self.average(state, "second", gradient**2, self.betas[1])
+            return parameter - self.learning_rate * m / (mx.sqrt(v) + self.eps)
+
+        def average(self, state, name, value, beta):
+            state[name] = beta * state[name] + (1 - beta) * value
+            return state[name] / (1 - beta**self.step) if self.corrected else state[name]
+
+    return MyAdam
+
+
+@pytest.mark.parametrize("device", ["cpu", "metal-simulator"])
+def test_it_gets_kernels_schedules_groups_and_checkpoints(device, tmp_path):
+    with registered(kind := my_adam()), on(device):
+        settings = {"betas": (0.25, 0.5), "groups": [optim.Group("w3", eps=0.5, lr_scale=2)]}
+        own, known = (k(optim.step_decay(0.1, 0.5, 1), **settings) for k in (kind, optim.Adam))
+        xs = [random_tree(0)] * 2
+        for step in range(3):
+            own.save(tmp_path / "run.cbor")
+            own = copy.deepcopy(own)
+            own.load(tmp_path / "run.cbor")
+            own.eps = known.eps = 0.1 * step
+            xs = [
+                o.apply_gradients(random_tree(step), x)
+                for o, x in zip((own, known), xs, strict=True)
+            ]
+        assert_close(xs[0], in_numpy(xs[1]))
+        assert own.kernels == known.kernels != "graph"
+        assert list(own.state["w0"]) == ["exp_avg", "second"]
+        assert list(inspect.signature(kind).parameters)[:4] == [
+            "learning_rate",
+            "betas",
+            "eps",
+            "corrected",
+        ]
+
+
+@pytest.mark.parametrize(
+    "direction",
+    [
+        lambda xp, g: g / xp.sqrt(xp.sum(g * g)),
+        lambda xp, g: g - xp.mean(g, axis=0) if g.ndim else g,
+        lambda xp, g: g / xp.max(xp.abs(g), axis=-1, keepdims=True) if g.ndim else g,
+        lambda xp, g: g if g.ndim < 2 else 2 * g,
+        lambda xp, g: g if g.ndim < 3 else 2 * g,
+        lambda xp, g: g / g.size,
+        lambda xp, g: g if g.size < 320 else 0 * g,
+        lambda xp, g: 3 * g if g.shape == (5,) else g,
+        lambda xp, g: g[::-1] if g.ndim else g,
+        lambda xp, g: g + xp.arange(g.size).reshape(g.shape).astype(g.dtype),
+        lambda xp, g: xp.cumsum(g).reshape(g.shape),
+    ],
+)
+@pytest.mark.parametrize("device", ["graph", "metal"])
+def test_it_sees_one_parameter_whatever_the_packing(direction, device):
+    with registered(kind := rule_with(lambda _, g, x, state: x - direction(mx, g))), on(device):
+        x, g = random_tree(0), random_tree(1)
+        expected = {k: in_numpy(x)[k] - direction(np, own) for k, own in in_numpy(g).items()}
+        assert_close(kind().apply_gradients(g, x), expected)
+
+
+def test_every_elementwise_function_of_the_generator_agrees_with_mlx():
+    def step(_, g, x, state):
+        either = mx.logical_or(mx.logical_and(g > 0, ~(x > 0)), g > 1)
+        rounded = mx.floor(3 * g) + mx.ceil(3 * x)
+        return mx.where(either, mx.exp(g), mx.log(x * x)) + mx.tanh(g) * mx.sigmoid(x) + rounded
+
+    x, g = random_tree(0), random_tree(1)
+    with registered(kind := rule_with(step)):
+        for device in ("cpu", "metal-simulator"):
+            with on(device):
+                new = (optimizer := kind()).apply_gradients(g, x)
+            assert optimizer.kernels != "graph"
+            assert_close(new, in_numpy({k: step(None, g[k], x[k], None) for k in x}))
+
+
+def test_state_starts_from_what_init_single_says():
+    def init_single(self, x, state):
+        state["signs"], state["table"] = mx.where(x > 0, 1.0, -1.0), mx.arange(3.0) * self.gain
+
+    def step(self, g, x, state):
+        return state["signs"] * state["table"].sum() + state["level"]
+
+    marks = {"gain": float, "signs": optim.Exact, "table": optim.Exact, "level": optim.FirstMoment}
+    with registered(
+        kind := rule_with(step, "Mine", marks, gain=1.0, level=0.5, init_single=init_single)
+    ):
+        optimizer, x = kind(gain=2.0), {"a": mx.array([-3.0, 4.0]), "b": mx.array([5.0, -6.0])}
+        for _ in range(2):
+            new = optimizer.apply_gradients(x, x)
+            assert (new["a"].tolist(), new["b"].tolist()) == ([-5.5, 6.5], [6.5, -5.5])
+            x = {path: -own for path, own in x.items()}
+
+
+def setting_an_attribute(self, g, x, state):
+    self.count = 1
+
+
+def setting_undeclared_state(self, g, x, state):
+    state["m"] = g
+
+
+@pytest.mark.parametrize(
+    ("step", "error", "words"),
+    [
+        (lambda self, g, x, _: x if self.learning_rate > 0 else g, TypeError, "Use mx.where"),
+        (lambda self, g, x, _: x * g.sum().item(), TypeError, "Use mx.where"),
+        (lambda self, g, x, _: x + mx.random.normal(x.shape), TypeError, "random numbers"),
+        (lambda self, g, x, _: None, ValueError, "must return a parameter"),
+        (lambda self, g, x, _: x.sum(), ValueError, "must return a parameter"),
+        (lambda self, g, x, _: x * self.lr, AttributeError, "no 'lr'"),
+        (setting_an_attribute, AttributeError, "put it in the state"),
+        (setting_undeclared_state, KeyError, "Declare each array"),
+    ],
+)
+def test_a_step_that_cannot_be_obeyed_is_refused(step, error, words):
+    with registered(kind := rule_with(step)), pytest.raises(error, match=words):
+        kind().apply_gradients({"w": mx.ones(3)}, {"w": mx.ones(3)})
+
+
+def plain(self, g, x, state):
+    return x - g
+
+
+@pytest.mark.parametrize(
+    ("make", "words"),
+    [
+        (lambda: rule_with(plain, "SGD"), "name SGD is taken"),
+        (lambda: rule_with(plain, "adamw"), "name adamw is taken"),
+        (lambda: rule_with(plain, "Clipping"), "name Clipping is taken"),
+        (lambda: rule_with(plain, SPEC=refopt.SGD), "implements SGD already"),
+        (lambda: rule_with(plain, learning_rate=0.5), "no annotation"),
+        (lambda: rule_with(plain, "Mine", {"m": mx.array}), "FirstMoment"),
+        (lambda: rule_with(plain, "Mine", {"step": optim.Exact}), "another use"),
+        (lambda: rule_with(plain, "Mine", {"ema": float}, ema=0.5), "another use"),
+        (lambda: rule_with(plain, "Mine", {"beta": optim.DecayRate}, beta=1.5), "must lie in"),
+        (lambda: rule_with(plain, "Mine", {"d": optim.TreeValue}), "must define combine"),
+        (lambda: rule_with(plain, measure=plain), "never be called"),
+        (lambda: rule_with(plain, __init__=lambda self: None), "not in __init__"),
+        (lambda: type("Mine", (optim.Rule,), {}), "must define apply_single"),
+        (lambda: type("Mine", (optim.SGD,), {"advance": plain}), "never calls advance"),
+    ],
+)
+def test_a_class_that_cannot_be_obeyed_is_refused_and_leaves_no_trace(make, words):
+    before = refopt.registry.rules()
+    with pytest.raises((TypeError, ValueError), match=words):
+        optim.register(make())
+    assert refopt.registry.rules() == before
+    assert optim.SGD(0.5).apply_gradients(mx.ones(1), mx.ones(1)) == 0.5
+
+
+def test_only_the_registered_class_runs_and_a_subclass_inherits_its_declarations():
+    with registered(base := my_adam()):
+
+        class Halved(base):
+            eps = 1.0
+
+            def apply_single(self, gradient, parameter, state):
+                return super().apply_single(gradient, parameter, state) / 2
+
+        for use in (Halved, lambda: optim.Group("w", Halved)):
+            with pytest.raises((TypeError, ValueError), match="not registered"):
+                use()
+        with registered(Halved):
+            optimizer = optim.SGD(1.0, groups=[optim.Group("w", Halved)])
+            assert optimizer.apply_gradients({"w": mx.ones(1)}, {"w": mx.ones(1)})["w"] == 0.25
+        with pytest.raises(TypeError, match="unexpected keyword argument 'beta'"):
+            base(beta=0.5)
