@@ -8,13 +8,11 @@ import numpy as np
 from refopt import stepping, storage
 from refopt.arrays import Array, Kind, Shape
 from refopt.configuration import Configuration
-from refopt.state import State
+from refopt.state import ADD_ON_ARRAYS, State
 from refopt.stepping import Totals
 from refopt.validation import DecayRate, NonNegative, Range, Share, choose
 
 S = TypeVar("S", bound=State)
-
-ADD_ON_ARRAYS = ("ema", "slow_weights")
 
 
 @dataclass(frozen=True)

@@ -9,6 +9,7 @@ from refopt.arrays import MARKS, Array, Kind, Weights
 from refopt.records.items import Recordable
 from refopt.validation import Count, field_types
 
+ADD_ON_ARRAYS = ("ema", "slow_weights")
 MOMENT_ORDERS = {Kind.FIRST_MOMENT: 1, Kind.SECOND_MOMENT: 2}
 
 
@@ -29,6 +30,8 @@ class State(Recordable):
     residual: Array | None = field(default=None, kw_only=True)
     ema: Weights | None = field(default=None, kw_only=True)
     slow_weights: Weights | None = field(default=None, kw_only=True)
+
+    SHOWN_IF_SET = ADD_ON_ARRAYS
 
     @classmethod
     @functools.cache

@@ -1,6 +1,7 @@
 import ast
 import inspect
 import re
+import typing
 
 import pytest
 
@@ -36,7 +37,8 @@ def test_generated_parts_are_current_and_links_lead_somewhere(page):
 def test_every_public_name_has_a_docstring(package):
     for name in package.__all__:
         value = getattr(package, name)
-        if inspect.getmodule(value).__name__.startswith("mlx."):
+        is_annotation = typing.get_origin(value)  # which can have none; see docs/own-rules.md
+        if is_annotation or inspect.getmodule(value).__name__.startswith("mlx."):
             continue
         assert ast.get_docstring(tree := ast.parse(inspect.getsource(value))) or ast.get_docstring(
             tree.body[0]

@@ -114,11 +114,10 @@ class GraphStep(NamedTuple):
                 return [
                     step(shape, x, g, fields, _picked(scalars, along_first_axis(slots, x.shape)))
                 ]
-            common = {name: value for name, value in scalars.items() if not value.ndim}
-            own = {name: value[slots] for name, value in scalars.items() if value.ndim}
+            own = _picked(scalars, slots)
+            axes = 0, 0, 0, {name: 0 if value.ndim else None for name, value in own.items()}
             with suppressing_lack_of_vmap():
-                mapped = mx.vmap(lambda x, g, fields, own: step(shape, x, g, fields, common | own))
-                return [mapped(x, g, fields, own)]
+                return [mx.vmap(functools.partial(step, shape), axes)(x, g, fields, own)]
         each = split_fields(self.switches.example, self.shapes, dtype_name(xs[0].dtype), fields)
         return [
             step(x.shape, x, g, own, _picked(scalars, slots[i]))

@@ -23,7 +23,8 @@ WIDTH = 1024
 
 def root(square: mx.array) -> mx.array:
     """The square root, with gradient 0 at 0."""
-    return mx.where(square == 0, 0, mx.sqrt(mx.where(square == 0, 1, square)))
+    is_zero = square == 0
+    return mx.where(is_zero, 0, mx.sqrt(mx.where(is_zero, 1, square)))
 
 
 def clip_factor(limit: mx.array, norm: mx.array) -> mx.array:

@@ -45,7 +45,7 @@ def checked_launch(launcher: Launcher, kernel: Kernel, shapes: Sequence[Shape]) 
     if fault:
         if device.current().strict:
             raise KernelError(fault)
-        _warn_once(fault)
+        warn_once(fault)
         return None
     return _launch(launcher, kernel, tuple(shapes)) if on_rows else None
 
@@ -67,7 +67,8 @@ def _tracing(kernel: Kernel) -> tuple[bool, str | None]:
 
 
 @functools.cache
-def _warn_once(fault: str) -> None:
+def warn_once(fault: str) -> None:
+    """Say that the graph takes over, and why."""
     warnings.warn(
         f"{fault}\nMLX's graph does its work, which gives the right result more slowly. With "
         "REFOPT_KERNELS=graph, the state is also laid out for that and takes less memory. Please "

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 import mlx.core as mx
 
 from mlx_backend.kernels.generator.expressions import EXPRESSIONS, IDENTITIES, UNSIGNED_EXPRESSIONS
+from mlx_backend.kernels.self_check import warn_once
 
 # MLX's primitives that no generated kernel has, but that are elementwise all the same.
 WITHOUT_KERNEL = """ArcCos ArcCosh ArcSin ArcSinh ArcTan ArcTan2 ArcTanh Cos Cosh Erf ErfInv
@@ -33,6 +34,14 @@ def trace_of(function: Callable[..., list[mx.array]], inputs: Sequence[mx.array]
     """Trace a function of arrays, of which those with several elements have the first's shape."""
     nodes: list[dict[str, Any]] = []
     mx.export_function(nodes.append, function, *inputs)
+    try:
+        return _read(nodes, inputs[0].shape)
+    except (LookupError, TypeError, ValueError) as error:  # a later MLX may describe traces anew
+        warn_once(f"kernels could not be generated, since MLX's trace is unreadable: {error!r}")
+        return Trace(None, [frozenset(range(len(inputs))) for _ in function(*inputs)], False)
+
+
+def _read(nodes: list[dict[str, Any]], shape: Sequence[int]) -> Trace:
     parts = {node["type"]: node.get(node["type"]) or [] for node in nodes}
     primitives = [node for node in nodes if node["type"] == "primitive"]
     used = {id: frozenset([position]) for position, (id, _, _) in enumerate(parts["inputs"])}
@@ -40,7 +49,7 @@ def trace_of(function: Callable[..., list[mx.array]], inputs: Sequence[mx.array]
         sources = frozenset[int]().union(*(used.get(id, ()) for id, _, _ in node["inputs"]))
         used |= {id: sources for id, _, _ in node["outputs"]}
     return Trace(
-        _formulas(parts, primitives, _squeezed(inputs[0].shape)),
+        _formulas(parts, primitives, _squeezed(shape)),
         [used.get(id, frozenset()) for id, _, _ in parts["outputs"]],
         any(node["name"] == "RandomBits" for node in primitives),
     )

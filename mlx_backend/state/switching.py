@@ -13,7 +13,7 @@ from mlx_backend.contract.fields import decoded
 from mlx_backend.state import editing
 from mlx_backend.state.store import StateStore
 from refopt import trees
-from refopt.rule import ADD_ON_ARRAYS
+from refopt.state import ADD_ON_ARRAYS
 
 SWITCHED_OFF = "switched_off"
 

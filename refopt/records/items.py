@@ -24,6 +24,7 @@ class Recordable:
     """A dataclass that becomes an item, a dict of its fields and its "type", and back."""
 
     TYPES: ClassVar[dict[str, type["Recordable"]]] = {}
+    SHOWN_IF_SET: ClassVar[tuple[str, ...]] = ()  # the fields that `repr` leaves out while None
 
     def __init_subclass__(cls, **kwargs: Any) -> None:
         super().__init_subclass__(**kwargs)
@@ -35,7 +36,8 @@ class Recordable:
 
     def __repr__(self) -> str:
         kind: Any = type(self)
-        shown = (field.name for field in dataclasses.fields(kind) if field.repr)
+        unused = {name for name in self.SHOWN_IF_SET if getattr(self, name) is None}
+        shown = (f.name for f in dataclasses.fields(kind) if f.repr and f.name not in unused)
         fields = ", ".join(f"{name}={summary(getattr(self, name))}" for name in shown)
         return f"{kind.__qualname__}({fields})"
 

@@ -30,8 +30,12 @@ NUMBERS = [
     (rule, name)
     for rule, kind in rules().items()
     for name in places(kind)
-    if name in kind.__dataclass_fields__ and name not in update_of(kind).FIXED
-] + [("SGD", name) for name in ("max_grad_norm", "max_tensor_norm", "max_grad_value", "clip_eps")]
+    if name in kind.__dataclass_fields__
+    and name not in (*update_of(kind).FIXED, "lookahead", "ema")
+] + [
+    ("SGD", name)
+    for name in ("max_grad_norm", "max_tensor_norm", "max_grad_value", "clip_eps", "ema")
+]
 
 
 @pytest.fixture
@@ -71,6 +75,8 @@ def test_every_number_follows_a_schedule_as_the_reference_would(rule, name):
         x = optimizer.apply_gradients(points(step + 1), x)
         assert np.array_equal(getattr(optimizer, name), value)
     np.testing.assert_allclose(x, expected, atol=2e-5)
+    evaluated = reference.evaluation_parameters(expected, state)
+    np.testing.assert_allclose(optimizer.evaluation_parameters(x), evaluated, atol=2e-5)
     assert optimizer.checkpoint().optimizer == reference
 
 

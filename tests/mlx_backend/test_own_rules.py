@@ -94,21 +94,6 @@ def test_it_sees_one_parameter_whatever_the_packing(direction, device):
         assert_close(kind().apply_gradients(g, x), expected)
 
 
-def test_every_elementwise_function_of_the_generator_agrees_with_mlx():
-    def step(_, g, x, state):
-        either = mx.logical_or(mx.logical_and(g > 0, ~(x > 0)), g > 1)
-        rounded = mx.floor(3 * g) + mx.ceil(3 * x)
-        return mx.where(either, mx.exp(g), mx.log(x * x)) + mx.tanh(g) * mx.sigmoid(x) + rounded
-
-    x, g = random_tree(0), random_tree(1)
-    with registered(kind := rule_with(step)):
-        for device in ("cpu", "metal-simulator"):
-            with on(device):
-                new = (optimizer := kind()).apply_gradients(g, x)
-            assert optimizer.kernels != "graph"
-            assert_close(new, in_numpy({k: step(None, g[k], x[k], None) for k in x}))
-
-
 def test_state_starts_from_what_init_single_says():
     def init_single(self, x, state):
         state["signs"], state["table"] = mx.where(x > 0, 1.0, -1.0), mx.arange(3.0) * self.gain

@@ -13,6 +13,7 @@ import mlx_backend as optim
 import refopt
 from conformance.checking import runner
 from conformance.targets import open_targets
+from mlx_backend.contract import reach
 from mlx_backend.kernels import device, self_check
 from mlx_backend.kernels.generator import body, expressions, program
 from mlx_backend.kernels.launchers import compiler, cpu, gpu
@@ -24,7 +25,8 @@ from tests.mlx_backend.helpers import DEVICES, on, snapshot
 def breaking():
     """Gives a way to break the generator. Nothing that it generates outlives the test."""
     caches = [program.traced, body.body_of, cpu.source_of, gpu._defined]
-    caches += [self_check._tracing, self_check._fault, self_check._launch, self_check._warn_once]
+    caches += [self_check._tracing, self_check._fault, self_check._launch, self_check.warn_once]
+    caches += [reach.reach_of, reach.reach, reach._in_any_shape]
     for cache in caches:
         cache.cache_clear()
     with pytest.MonkeyPatch.context() as patch:
