@@ -7,6 +7,7 @@ import pytest
 
 import mlx_backend as optim
 from mlx_backend.kernels.counting import cost_of, cost_of_step, metal_graph
+from refopt.registry import rules
 from refopt.trees import flatten
 from tests.mlx_backend.helpers import packed
 from tests.support import ELEMENTWISE, EUCLIDEAN, RIEMANNIAN, settings_for
@@ -119,6 +120,15 @@ def test_so_is_a_table_of_points(name, manifold):
     settings = {"momentum": 0.9, "nesterov": True} if name.endswith("SGD") else {}
     make = partial(getattr(optim, name), manifold=manifold, stabilize=9, **settings)
     assert cost_per_tensor(make, manifold.random((110_000, 10))) == pytest.approx((1, 1), abs=0.001)
+
+
+@pytest.mark.parametrize("name", ELEMENTWISE)
+def test_the_add_ons_add_no_dispatch_for_a_tensor(name):
+    settings = settings_for(name) | {"ema": 0.99, "lookahead": (5, 0.5), "maximize": True}
+    settings |= {"cautious": True, "cautious_decay": hasattr(rules()[name], "weight_decay")}
+    plain, more = (partial(getattr(optim, name), **own) for own in (settings_for(name), settings))
+    x = mx.ones((1100, 1001))
+    assert cost_per_tensor(more, x) == pytest.approx(cost_per_tensor(plain, x), abs=0.001)
 
 
 def test_clipping_adds_one_read_of_each_gradient():

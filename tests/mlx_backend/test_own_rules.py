@@ -8,12 +8,14 @@ import inspect
 import mlx.core as mx
 import numpy as np
 import pytest
+from numpy.linalg import norm
 
 import mlx_backend as optim
 import refopt
 from tests.mlx_backend.beside import assert_close, in_numpy, random_tree
 from tests.mlx_backend.helpers import on
 from tests.mlx_backend.own_rules import registered
+from tests.pages import ROOT
 
 pytestmark = pytest.mark.usefixtures("unfused")
 
@@ -92,6 +94,22 @@ def test_it_sees_one_parameter_whatever_the_packing(direction, device):
         x, g = random_tree(0), random_tree(1)
         expected = {k: in_numpy(x)[k] - direction(np, own) for k, own in in_numpy(g).items()}
         assert_close(kind().apply_gradients(g, x), expected)
+
+
+@pytest.mark.parametrize("device", ["graph", "metal"])
+def test_the_guides_example_is_right_for_1_to_100_tensors(device):
+    page = (ROOT / "docs/own-rules.md").read_text(encoding="utf-8")
+    exec(page.partition("```python\n")[2].partition("```")[0], defined := {"__name__": __name__})
+    try:
+        for count in range(1, 101):
+            shapes = [(2, 3) if i % 4 else (5,) for i in range(count)]
+            x, g = random_tree(0, shapes), random_tree(count, shapes)
+            pairs = zip(in_numpy(x).items(), in_numpy(g).values(), strict=True)
+            moved = {k: a - a.dtype.type(0.5) * norm(a) / norm(b) * b for (k, a), b in pairs}
+            with on(device):
+                assert_close(defined["RelativeStep"](0.5).apply_gradients(g, x), moved)
+    finally:
+        optim.unregister("RelativeStep")
 
 
 def test_state_starts_from_what_init_single_says():

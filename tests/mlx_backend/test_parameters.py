@@ -142,7 +142,7 @@ def test_a_complex_step_has_a_gradient_takes_rows_and_needs_an_elementwise_rule(
     assert mx.grad(loss)(mx.array(0.5)) == -1
     rows = {"w": optim.RowGradient(mx.array([1]), mx.array([[2j]]))}
     assert optim.SGD(0.5).apply_gradients(rows, x)["w"].tolist() == [[1 + 1j], [2 - 1j]]
-    with pytest.raises(TypeError, match="'w': this Muon .* no complex parameter"):
+    with pytest.raises(TypeError, match=r"'w': this Muon .* no complex parameter"):
         optim.Muon().apply_gradients(x, x)
 
 
