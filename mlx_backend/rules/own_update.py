@@ -36,8 +36,8 @@ class OwnState(MutableMapping[str, mx.array]):
     def __setitem__(self, name: str, value: Any) -> None:
         if name not in self._writable:
             raise KeyError(
-                f"{name!r} cannot be assigned here, but {self._writable} can. Declare each array "
-                "of the state in the class, as in `velocity: FirstMoment`"
+                f"{name!r} cannot be assigned here; these can: {self._writable}. Declare each "
+                "array of the state in the class, as in `velocity: FirstMoment`"
             )
         array = value if isinstance(value, mx.array) else mx.array(value)
         self._arrays[name] = self.written[name] = array
@@ -56,13 +56,17 @@ class OwnState(MutableMapping[str, mx.array]):
         if self._moments is None:
             raise TypeError("periodic work belongs in apply_single")
         self.store()
-        self._moments.every(period, lambda: OwnState(work(), self._writable).all_assigned())
+        self._moments.every(period, functools.partial(self._result_of, work))
         self._arrays |= {name: self._moments[name] for name in self._writable}
 
-    def all_assigned(self) -> Arrays:
-        """The arrays, once it is known that each may be assigned."""
-        self.update(dict(self._arrays))
-        return self._arrays
+    def _result_of(self, work: Callable[[], Arrays]) -> Arrays:
+        # An assignment inside the work would also take effect in steps that are not its turn.
+        result, self._writable = OwnState({}, self._writable), []
+        arrays, self._writable = work(), result._writable
+        if not isinstance(arrays, dict):
+            raise TypeError(f"periodic work returns new arrays by name, got {arrays!r:.60}")
+        result.update(arrays)
+        return result.written
 
     def store(self) -> None:
         """Hand the arrays to the step. All are, since `state["m"][0] = 1` assigns none."""

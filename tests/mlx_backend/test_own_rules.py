@@ -147,6 +147,8 @@ def setting_undeclared_state(self, g, x, state):
         (lambda self, g, x, _: None, ValueError, "must return a parameter"),
         (lambda self, g, x, _: x.sum(), ValueError, "must return a parameter"),
         (lambda self, g, x, _: x * self.lr, AttributeError, "no 'lr'"),
+        (lambda self, g, x, state: state.every(2, lambda: g), TypeError, "arrays by name"),
+        (lambda self, g, x, s: s.every(self.learning_rate, dict), TypeError, "of type int"),
         (setting_an_attribute, AttributeError, "put it in the state"),
         (setting_undeclared_state, KeyError, "Declare each array"),
     ],
