@@ -21,6 +21,8 @@ def register(kind: R) -> R:
     if vars(kind).get("__annotations__") and "__dataclass_fields__" not in vars(kind):
         raise TypeError(f"{kind.__name__} needs @dataclass(frozen=True) below @register")
     state = state_type(kind)
+    if state is State:
+        raise TypeError(f"{kind.__name__} must name its state, as in Rule[{kind.__name__}State]")
     state.kinds()  # it refuses a field without a mark
     in_use = {name.lower(): rule for name, rule in _RULES.items()}
     in_use |= {own.__name__.lower(): own for own in map(state_type, _RULES.values())}  # type: ignore[misc]
@@ -67,7 +69,7 @@ def check_registered(kind: type) -> None:
 
 
 def state_type(kind: Any) -> type[State]:
-    """The class in the brackets of `class Name(Rule[NameState])`."""
+    """The class in the brackets of `class Name(Rule[NameState])`, or else `State`."""
     return _state_type(kind)
 
 
@@ -78,4 +80,4 @@ def _state_type(kind: Any) -> type[State]:
             for argument in typing.get_args(base):
                 if isinstance(argument, type) and issubclass(argument, State):
                     return argument
-    raise TypeError(f"{kind.__name__} must name its state, as in Rule[{kind.__name__}State]")
+    return State

@@ -10,6 +10,7 @@ from typing import Any, TypeVar
 import numpy as np
 
 from refopt.arrays import Array, Kind, as_pairs
+from refopt.registry import state_type
 from refopt.rule import Rule
 from refopt.state import State
 from refopt.stepping import Totals, totals_of
@@ -19,7 +20,7 @@ S = TypeVar("S", bound=State)
 
 def has_tree_values(rule: Rule[Any]) -> bool:
     """Whether the rule sums over the whole tree."""
-    return bool(type(rule.blank_state((2, 2))).names_of(Kind.TREE_VALUE))
+    return bool(state_type(type(rule)).names_of(Kind.TREE_VALUE))
 
 
 def check_settings(rules: Iterable[Rule[Any]]) -> None:

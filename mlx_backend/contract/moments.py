@@ -63,7 +63,8 @@ class Moments:
         In the other steps a graph leaves the work out, if it knows the step's number.
         """
         if type(period) is not int or period < 1:
-            raise TypeError(f"a period is a setting of type int above 0, got {period!r:.60}")
+            found = period if type(period) is int else type(period).__name__
+            raise TypeError(f"a period is a setting of type int above 0, got {found}")
         turns = Turns(period, remainder % period)
         self.turns.add(turns)
         if self.may_be_turn:

@@ -22,7 +22,7 @@ from refopt.stepping import unstarted
 
 # With these, a step that reads the rank or the size of its parameter gives different traces.
 SAMPLE: Shape = (3, 5)
-OTHER_SHAPES: tuple[Shape, ...] = ((), (7,), (2, 3, 5), (2, 3, 5, 7, 11), (1 << 15, 1 << 16))
+OTHER_SHAPES: tuple[Shape, ...] = ((), (7,), (2, 3, 5), (2, 3, 5, 7), (1 << 15, 1 << 16))
 
 
 class Reach(NamedTuple):
@@ -71,19 +71,28 @@ def reach(switches: Switches, shape: Shape) -> Reach:
     return Reach(elementwise, has_scalars, frozenset(state.turns), terms)
 
 
+@functools.lru_cache(maxsize=4096)
+def can_be_given(switches: Switches, shape: Shape) -> bool:
+    """Whether an elementwise rule still computes the same if it is given arrays of this shape."""
+    return _formulas(switches, shape) == _in_any_shape(switches)
+
+
 @functools.lru_cache(maxsize=512)
 def _in_any_shape(switches: Switches) -> Any:
     """The formulas of the step, if they are elementwise and the same in all shapes."""
+    formulas = _formulas(switches, SAMPLE)
+    is_alike = formulas and all(_formulas(switches, shape) == formulas for shape in OTHER_SHAPES)
+    return formulas if is_alike else None
+
+
+def _formulas(switches: Switches, shape: Shape) -> Any:
     try:
         fields = _field_shapes(switches, SAMPLE)
-        formulas = _traced(switches, SAMPLE, fields)[0].formulas
-        for shape in OTHER_SHAPES if formulas is not None else ():
-            own = {name: shape if sample else () for name, sample in fields.items()}
-            if _traced(switches, shape, own)[0].formulas != formulas:
-                return None
+        own = {name: shape if sample else () for name, sample in fields.items()}
+        is_uniform = set(fields.values()) <= {SAMPLE, ()}
+        return _traced(switches, shape, own)[0].formulas if is_uniform else None
     except Exception:  # a rule need not take shapes that no parameter has
         return None
-    return formulas if set(fields.values()) <= {SAMPLE, ()} else None
 
 
 def _check_starts(switches: Switches, shape: Shape) -> None:
@@ -114,14 +123,18 @@ def _traced(
         terms = add_ons.terms(switches, coef, x, g, state.fork()) if sums else {}
         new = add_ons.updated(switches, coef, x, g, state)
         if not isinstance(new, mx.array) or new.shape != shape:
-            found = f"shape {new.shape}" if isinstance(new, mx.array) else f"{new!r:.60}"
+            found = f"shape {new.shape}" if isinstance(new, mx.array) else type(new).__name__
             raise ValueError(f"the step must return a parameter of shape {shape}, got {found}")
-        seen.append((state, tuple(terms)))
+        seen.append((state, terms))
         return [new, *(state[name] for name in fields), *terms.values()]
 
     inputs = [mx.zeros(shape), mx.zeros(shape), mx.array(1, mx.uint64)]
     inputs += [mx.zeros(own) for own in (*[()] * len(names), *fields.values())]
-    return trace_of(step, inputs), *seen[0]
+    trace, (state, terms) = trace_of(step, inputs), seen[0]
+    # A term of another shape counts once for each parameter, so it is no work on elements.
+    is_elementwise = trace.formulas and all(term.shape == shape for term in terms.values())
+    trace = trace._replace(formulas=[trace.formulas, list(terms)] if is_elementwise else None)
+    return trace, state, tuple(terms)
 
 
 @functools.lru_cache(maxsize=512)

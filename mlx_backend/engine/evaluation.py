@@ -14,16 +14,17 @@ from mlx_backend.contract.switches import Switches
 from mlx_backend.contract.update import Coefficients, Update, update_of
 from mlx_backend.engine import tree_phase
 from mlx_backend.engine.adapter import is_complex
+from mlx_backend.engine.ties import holders_in
 from mlx_backend.kernels.dtypes import dtype_name
 from mlx_backend.kernels.pairs_of_reals import as_complex, as_pairs
 from mlx_backend.state import editing, tree_values
 from mlx_backend.state.sharding import Sharding
 from mlx_backend.state.store import StateStore
-from refopt.trees import naming
+from refopt.trees import Tree, naming
 
 
 def evaluation_leaves(
-    store: StateStore, sharding: Sharding, leaves: dict[str, mx.array]
+    store: StateStore, sharding: Sharding, model: Tree, leaves: dict[str, mx.array]
 ) -> dict[str, mx.array]:
     """The values to evaluate, for those of these parameters whose rule has any of its own."""
     editing.settle(store)
@@ -48,7 +49,7 @@ def evaluation_leaves(
         path: as_complex(point) if is_complex(leaves[path]) else point
         for path, point in zip(xs, points, strict=True)
     }
-    shared = store.holders.items()
+    shared = holders_in(settings, model, store.holders).items()  # after a load, none are known
     return found | {path: found[to] for path, to in shared if to in found and path in leaves}
 
 

@@ -10,7 +10,7 @@ import numpy as np
 
 from mlx_backend.contract.fields import Fields
 from mlx_backend.contract.moments import Moments
-from mlx_backend.contract.reach import reach_of
+from mlx_backend.contract.reach import can_be_given, reach_of
 from mlx_backend.contract.step import along_first_axis, coefficients, measured, stepped
 from mlx_backend.contract.switches import Switches
 from mlx_backend.contract.update import Coefficients
@@ -51,12 +51,12 @@ class GraphStep(NamedTuple):
     shapes: tuple[Shape, ...]
     may_be_turn: bool = True
 
-    @property
-    def takes_any_layout(self) -> bool:
-        """Whether the rule cannot tell if it is given one parameter or several."""
-        rule = self.switches.example
-        own = reach_of(rule, self.shapes[0])
-        return rule.coupled_axes > 0 or (own.elementwise and not own.has_scalars)
+    def takes(self, shape: Shape) -> bool:
+        """Whether the rule may be given all members as one array of this shape."""
+        if self.switches.rule.coupled_axes:
+            return True
+        own = reach_of(self.switches.example, self.shapes[0])
+        return own.elementwise and not own.has_scalars and can_be_given(self.switches, shape)
 
     @property
     def is_flat(self) -> bool:
@@ -64,9 +64,10 @@ class GraphStep(NamedTuple):
         rule = self.switches.rule
         plain = not (rule.coupled_axes or rule.narrow_state) and rule.rounding == "residual"
         # A pack that was made for a GPU's kernel can be too large to be worth copying.
-        is_small = sum(map(math.prod, self.shapes)) <= BY_COPYING.pack
+        size = sum(map(math.prod, self.shapes))
+        is_small = size <= BY_COPYING.pack
         whole = not self.switches.clipping.max_tensor_norm
-        return plain and whole and is_small and is_ragged(self.shapes) and self.takes_any_layout
+        return plain and whole and is_small and is_ragged(self.shapes) and self.takes((size,))
 
     def slots(self, first: int) -> mx.array:
         """The slots that pick each member's scalars, or in a flat pack each element's."""
@@ -110,7 +111,7 @@ class GraphStep(NamedTuple):
         if self.is_flat or not is_ragged(self.shapes):
             x, g = self.together(xs), self.together(gs)
             shape = x.shape if self.is_flat else self.shapes[0]
-            if len(xs) == 1 or self.takes_any_layout:
+            if len(xs) == 1 or self.takes(x.shape):
                 return [
                     step(shape, x, g, fields, _picked(scalars, along_first_axis(slots, x.shape)))
                 ]

@@ -15,6 +15,7 @@ import numpy as np
 from mlx_backend.contract.fields import field_layout, stored_fields
 from mlx_backend.contract.moments import Moments
 from mlx_backend.contract.numbers import places, tree_value_names, vector_of, with_appended
+from mlx_backend.contract.reach import can_be_given
 from mlx_backend.contract.step import coefficients, is_taken, measured, stepped
 from mlx_backend.contract.switches import Switches
 from mlx_backend.contract.update import Coefficients
@@ -28,6 +29,7 @@ from mlx_backend.kernels.generator.kernel import (
     Position,
     Role,
 )
+from mlx_backend.kernels.generator.program import traced_rows
 from mlx_backend.kernels.launchers.launcher import SHORTEST_IN_DEVICE_MEMORY
 from mlx_backend.state.packing import WIDEST_POINT, steps_by_rows
 from refopt import LearnedCurvature
@@ -49,7 +51,8 @@ def step_kernel(
         width = shape[-1] if rule.coupled_axes else math.prod(shape[1:])
     else:
         width = BLOCK if rule.state_dtype == "int8" else ELEMENTWISE_WIDTH
-    return _kernel(switches, width, x, g, sparse) if width <= WIDEST_POINT else None
+    is_blind = rule.coupled_axes or can_be_given(switches, (traced_rows(width), width))
+    return _kernel(switches, width, x, g, sparse) if is_blind and width <= WIDEST_POINT else None
 
 
 @functools.lru_cache(maxsize=512)

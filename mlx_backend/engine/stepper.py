@@ -52,13 +52,14 @@ class Stepper:
         place: Where the steps run, or None for MLX's default.
         kernels: What the latest step ran.
         patterns_checked: Whether the patterns of groups and manifolds are known to match.
+        is_evaluating: Whether the model has other weights than those that are being trained.
     """
 
     def __init__(self, store: StateStore, sharding: Sharding) -> None:
         self.store, self.sharding = store, sharding
         self.place: device.Place | None = None
         self.kernels: str | None = None
-        self.patterns_checked = False
+        self.patterns_checked = self.is_evaluating = False
         self._skips = SkipWatch()
         self._generation: object = None
         self._known: dict[tuple[Any, ...], Known] = {}
@@ -66,7 +67,12 @@ class Stepper:
 
     def __getstate__(self) -> dict[str, Any]:
         # Compiled functions cannot be copied, so a copy makes its own.
-        return vars(self) | {"_known": {}, "_shared": {}, "_skips": SkipWatch()}
+        return vars(self) | {
+            "_known": {},
+            "_shared": {},
+            "_skips": SkipWatch(),
+            "is_evaluating": False,
+        }
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "Stepper":
         memo |= {id(shared): shared for shared in (self.place, self.sharding.group)}
@@ -78,6 +84,11 @@ class Stepper:
         """A call that undoes every step and every change of state from now on."""
         undos = self.store.snapshot(), self.sharding.snapshot()
         return lambda: [undo() for undo in undos]
+
+    def refuse_while_evaluating(self, action: str) -> None:
+        """Raise if the action would take the evaluation weights for the trained ones."""
+        if self.is_evaluating:
+            raise RuntimeError(f"{action} must wait until the block `with evaluating` has ended")
 
     def admit(self, tree: Tree, parameters: Tree) -> None:
         """Give state to the leaves of this part of the parameters."""
@@ -96,6 +107,7 @@ class Stepper:
 
     def step(self, gradients: Tree, parameters: Tree, rates: Rates, assign: bool) -> list[mx.array]:
         """The new parameters in the gradients' order. With `assign`, they also replace the old."""
+        self.refuse_while_evaluating("a step")
         pairs, store, sharding = Pairs(gradients, parameters), self.store, self.sharding
         known = self._known.get(pairs.structure)
         is_current = self._generation is store.generation and store.suits_device()

@@ -39,8 +39,14 @@ def combined(
         own = [stop for stop in stops if type(stop.switches.rule) is kind]
         if not own and ranks is None:
             continue
-        names = (*reach_of(rule, own[0].pack.shapes[0] if own else SAMPLE).terms, STEPPING)
-        totals = _totals(names, own, measure, ranks)
+        shapes = {stop.pack.shapes[0] for stop in own} or {SAMPLE}
+        names, *others = {tuple(sorted(reach_of(rule, shape).terms)) for shape in shapes}
+        if others:
+            raise ValueError(
+                f"{kind.__name__} measures {names} for one shape and {others[0]} for another. "
+                "Return every term for every parameter, with zeros where it has no share"
+            )
+        totals = _totals((*names, STEPPING), own, measure, ranks)
         has_stepped = totals.pop(STEPPING) > 0
         vector = with_appended(vectors[vector_number(group)], in_vectors(settings, values)[kind])
         hidden = Switches.of(rule, settings.clipping).rule

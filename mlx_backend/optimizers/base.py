@@ -10,7 +10,6 @@ import mlx.optimizers
 
 import refopt
 from mlx_backend.engine import turns
-from mlx_backend.engine.evaluation import evaluation_leaves
 from mlx_backend.engine.stepper import Stepper
 from mlx_backend.engine.trees import shaped_like
 from mlx_backend.kernels import device
@@ -137,9 +136,8 @@ class RuleOptimizer(SavesRun, Evaluates, mlx.optimizers.Optimizer):
         with self._on_device():
             turns.plan(self._store)
 
-    def _evaluation_leaves(self, leaves: dict[str, mx.array]) -> dict[str, mx.array]:
-        with self._on_device():
-            return evaluation_leaves(self._store, self._stepper.sharding, leaves)
+    def _steppers(self) -> list[Stepper]:
+        return [self._stepper]
 
     def to_device(self, place: device.Place) -> Self:
         """Run the step on this device or stream from now on. No value changes.

@@ -6,6 +6,9 @@ from collections.abc import Iterator
 import mlx.core as mx
 import mlx.nn
 
+from mlx_backend.engine.evaluation import evaluation_leaves
+from mlx_backend.engine.stepper import Stepper
+from mlx_backend.kernels import device
 from refopt import trees
 from refopt.trees import Tree
 
@@ -13,7 +16,7 @@ from refopt.trees import Tree
 class Evaluates:
     """The part of an optimizer that knows weights other than those that it trains."""
 
-    def _evaluation_leaves(self, leaves: dict[str, mx.array]) -> dict[str, mx.array]:
+    def _steppers(self) -> list[Stepper]:
         raise NotImplementedError
 
     def evaluation_parameters(self, model: Tree) -> Tree:
@@ -25,14 +28,27 @@ class Evaluates:
         """
         tree = model.parameters() if isinstance(model, mlx.nn.Module) else model
         leaves = trees.flatten(tree)
-        return trees.with_leaves(tree, leaves | self._evaluation_leaves(leaves))
+        found: dict[str, mx.array] = {}
+        for stepper in self._steppers():
+            with device.entered(stepper.place):
+                found |= evaluation_leaves(stepper.store, stepper.sharding, model, leaves)
+        return trees.with_leaves(tree, leaves | found)
 
     @contextlib.contextmanager
     def evaluating(self, model: mlx.nn.Module) -> Iterator[None]:
-        """A block in which the model has those weights. Afterwards it has its own again."""
-        trained = model.parameters()
+        """A block in which the model has those weights. Afterwards it has its own again.
+
+        Stepping, saving and loading the run are refused inside it.
+        """
+        trained, steppers = model.parameters(), self._steppers()
+        for stepper in steppers:
+            stepper.refuse_while_evaluating("evaluating")
         try:
             model.update(self.evaluation_parameters(model))
+            for stepper in steppers:
+                stepper.is_evaluating = True
             yield
         finally:
+            for stepper in steppers:
+                stepper.is_evaluating = False
             model.update(trained)

@@ -56,6 +56,7 @@ def _prepared(
 ) -> Callable[[], None]:
     """The call that does the load. It must not refer to the arrays that it replaces."""
     for part in parts:
+        part.stepper.refuse_while_evaluating("loading a run")
         part.sharding.inspect(model)
     leaves = None if model is None else trees.flatten(models.parameters_of(model))
     commits = []

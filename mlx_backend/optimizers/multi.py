@@ -10,6 +10,7 @@ import mlx.optimizers
 import numpy as np
 
 import refopt
+from mlx_backend.engine.stepper import Stepper
 from mlx_backend.engine.ties import shared_paths
 from mlx_backend.engine.trees import shaped_like
 from mlx_backend.kernels.workarounds import has_value
@@ -108,9 +109,8 @@ class MultiOptimizer(SavesRuns, Evaluates, mlx.optimizers.Optimizer):
             if isinstance(optimizer, RuleOptimizer | MultiOptimizer):
                 optimizer.plan_step()
 
-    def _evaluation_leaves(self, leaves: dict[str, mx.array]) -> dict[str, mx.array]:
-        own = (o._evaluation_leaves(leaves) for o in self.optimizers if isinstance(o, Evaluates))
-        return {path: x for part in own for path, x in part.items()}
+    def _steppers(self) -> list[Stepper]:
+        return [s for own in self.optimizers if isinstance(own, Evaluates) for s in own._steppers()]
 
     def _refuse_moved(self, parts: list[Tree]) -> None:
         """Raise if a restored state is with another optimizer than its parameter now is."""

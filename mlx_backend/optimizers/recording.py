@@ -38,6 +38,8 @@ def checkpoints(
     if trainable_only and model is None:
         raise ValueError("trainable_only=True needs the model")
     for part in parts:
+        if model is not None:
+            part.stepper.refuse_while_evaluating("saving the run")
         part.sharding.inspect(model)
         with device.entered(part.stepper.place):
             editing.settle(part.stepper.store)

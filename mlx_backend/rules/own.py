@@ -25,7 +25,7 @@ class Rule(RuleOptimizer):
 
     The methods below are traced, and do not run in each step. They see one parameter, in float32.
     There, `self` has the settings, of which each float is an array, and `self.step`, which counts
-    the parameter's steps from 1.
+    the parameter's steps from 1 as a float32.
     """
 
     WRITES_RULE = True
@@ -41,6 +41,11 @@ class Rule(RuleOptimizer):
         except TypeError as error:
             raise TypeError(f"{kind.__name__}() {error}") from None
         self._configure(**given, **shared)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if hasattr(type(self), name) and not hasattr(Rule, name):
+            raise AttributeError(f"{name} is part of the class, and no setting: annotate it as one")
+        super().__setattr__(name, value)
 
     def init_single(self, parameter: mx.array, state: Any) -> None:
         """Give other first values, or shapes, to arrays of the state.

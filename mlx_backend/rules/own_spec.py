@@ -12,11 +12,10 @@ import refopt
 from mlx_backend.optimizers.base import RuleOptimizer
 from mlx_backend.optimizers.signatures import Shared
 from mlx_backend.rules.own_update import first_values, own_settings, starting_late
-from mlx_backend.state.entries import EXTRAS
 from refopt.arrays import Array, Kind, filled
 from refopt.state import kind_marked
 
-RESERVED = {*EXTRAS, *Shared.__annotations__, *vars(refopt.State()), "lr_scale", "has_own_rate"}
+RESERVED = {*Shared.__annotations__, *vars(refopt.State()), "lr_scale", "has_own_rate"}
 
 
 class Declared(NamedTuple):
@@ -71,11 +70,18 @@ def spec_from(kind: Any, declared: dict[str, Declared]) -> Any:
         kind.__name__,
         [(name, own.annotation, own.default) for name, own in settings.items()],
         bases=(refopt.Rule[state],),  # type: ignore[valid-type]
-        namespace={"init": init, "step": step, "HAS_TWIN": False, "__doc__": kind.__doc__},
+        namespace={
+            "init": init,
+            "step": step,
+            "HAS_TWIN": False,
+            "State": state,
+            "__doc__": kind.__doc__,
+        },
         frozen=True,
     )
     spec.__module__ = state.__module__ = kind.__module__
     spec.__qualname__ = f"{kind.__qualname__}.SPEC"  # where `pickle` finds it
+    state.__qualname__ = f"{spec.__qualname__}.State"
     spec()  # the defaults must be valid
     return spec
 

@@ -3,19 +3,23 @@
 import contextlib
 import dataclasses
 import functools
+import typing
 from collections.abc import Callable, Iterator, MutableMapping
 from typing import Any
 
 import mlx.core as mx
 
 import refopt
+from mlx_backend.contract.fields import TOP
 from mlx_backend.contract.moments import Moments
 from mlx_backend.contract.numbers import Decay, Numbers, places, tree_value_names
 from mlx_backend.contract.update import Coefficients, Scalars, Update, finite_part
 from mlx_backend.kernels.tracing import trace_of
 from mlx_backend.optimizers.signatures import Shared
+from mlx_backend.state.entries import EXTRAS
 from refopt.arrays import Kind
 from refopt.registry import state_type
+from refopt.validation import field_types
 
 METHODS = ("init_single", "apply_single", "measure", "combine", "point_to_evaluate")
 Arrays = dict[str, mx.array]
@@ -23,6 +27,8 @@ Arrays = dict[str, mx.array]
 
 class OwnState(MutableMapping[str, mx.array]):
     """The state as a user's method sees it. Only the `writable` arrays can be assigned."""
+
+    __slots__ = ("_arrays", "_moments", "_writable", "written")  # so `state.m = 0` raises
 
     def __init__(self, arrays: Arrays, writable: list[str], moments: Moments | None = None):
         self.written: Arrays = {}
@@ -34,10 +40,15 @@ class OwnState(MutableMapping[str, mx.array]):
         return self._arrays[name]
 
     def __setitem__(self, name: str, value: Any) -> None:
+        if name in self._arrays and name not in self._writable:
+            raise KeyError(
+                f"{name!r} can only be read here. `combine` assigns the TreeValues, "
+                "`apply_single` the other arrays, and periodic work returns its results"
+            )
         if name not in self._writable:
             raise KeyError(
-                f"{name!r} cannot be assigned here; these can: {self._writable}. Declare each "
-                "array of the state in the class, as in `velocity: FirstMoment`"
+                f"the state has no {name!r}. Declare each array in the class, as in "
+                f"`{name}: FirstMoment`"
             )
         array = value if isinstance(value, mx.array) else mx.array(value)
         self._arrays[name] = self.written[name] = array
@@ -55,16 +66,17 @@ class OwnState(MutableMapping[str, mx.array]):
         """Assign the arrays that `work` returns in the steps 1, 1 + period and so on."""
         if self._moments is None:
             raise TypeError("periodic work belongs in apply_single")
+        results = self._result_of(work)  # it is only a graph, which a step may then leave out
         self.store()
-        self._moments.every(period, functools.partial(self._result_of, work))
-        self._arrays |= {name: self._moments[name] for name in self._writable}
+        self._moments.every(period, lambda: results)
+        self._arrays |= {name: _handle(self._moments[name]) for name in results}
 
     def _result_of(self, work: Callable[[], Arrays]) -> Arrays:
         # An assignment inside the work would also take effect in steps that are not its turn.
         result, self._writable = OwnState({}, self._writable), []
         arrays, self._writable = work(), result._writable
         if not isinstance(arrays, dict):
-            raise TypeError(f"periodic work returns new arrays by name, got {arrays!r:.60}")
+            raise TypeError(f"periodic work returns arrays by name, got {type(arrays).__name__}")
         result.update(arrays)
         return result.written
 
@@ -121,7 +133,7 @@ def first_values(kind: Any, settings: dict[str, Any], names: list[str], x: mx.ar
     """What the user's `init_single` assigns."""
     state = OwnState({}, names)
     with explaining_branches(kind):
-        stand_in(kind, settings).init_single(x, state)
+        _refuse_result("init_single", stand_in(kind, settings).init_single(x, state))
     return state.written
 
 
@@ -142,7 +154,7 @@ def update_from(kind: Any, spec: Any, written: set[str]) -> type[Update]:
     """The arithmetic of a user's class, which has `written` these methods of its own."""
     shared, kinds = tree_value_names(spec), state_type(spec).kinds()
     arrays = [name for name in kinds if name not in (*shared, *refopt.State.kinds())]
-    _check_methods(kind, spec, written, bool(shared))
+    _check(kind, spec, written, bool(shared))
 
     def numbers_of(numbers: Numbers) -> Scalars:
         named: Scalars = {name: getattr(numbers.tree, name) for name in shared}
@@ -168,7 +180,7 @@ def update_from(kind: Any, spec: Any, written: set[str]) -> type[Update]:
         is_step = method == "apply_single"
         own = OwnState(given, names, state) if is_step else OwnState(given, [])
         named = {name: _handle(value) for name, value in vars(coef).items()}
-        self = stand_in(kind, settings_of(rule, named) | {"step": _handle(state.step)})
+        self = stand_in(kind, settings_of(rule, named) | {"step": state.step.astype(mx.float32)})
         with explaining_branches(kind):
             result = getattr(self, method)(*map(_handle, inputs), own)
         own.store()
@@ -195,7 +207,10 @@ def update_from(kind: Any, spec: Any, written: set[str]) -> type[Update]:
 
         @staticmethod
         def measure(rule: Any, coef: Coefficients, x: mx.array, g: mx.array, state: Moments) -> Any:
-            return call("measure", rule, coef, state, g, finite_part(x))
+            terms = call("measure", rule, coef, state, g, finite_part(x))
+            if not isinstance(terms, dict):
+                raise TypeError(f"measure returns terms by name, got {type(terms).__name__}")
+            return {name: mx.array(0.0) + term for name, term in terms.items()}
 
         @staticmethod
         def combine(rule: Any, numbers: Numbers, totals: Arrays) -> Arrays:
@@ -203,7 +218,8 @@ def update_from(kind: Any, spec: Any, written: set[str]) -> type[Update]:
             settings = settings_of(rule, named)
             del settings["learning_rate"]  # each group has its own
             own = OwnState({name: mx.array(named[name]) for name in shared}, shared)
-            stand_in(kind, settings).combine(totals, own)
+            with explaining_branches(kind):
+                _refuse_result("combine", stand_in(kind, settings).combine(totals, own))
             return dict(own)
 
     def point_to_evaluate(rule: Any, coef: Coefficients, x: mx.array, state: Moments) -> mx.array:
@@ -214,11 +230,16 @@ def update_from(kind: Any, spec: Any, written: set[str]) -> type[Update]:
     return OwnUpdate
 
 
+def _refuse_result(method: str, result: Any) -> None:
+    if result is not None:
+        raise TypeError(f'{method} returns nothing: it assigns, as in state["name"] = value')
+
+
 def _handle(array: Any) -> Any:
     return array.astype(array.dtype) if isinstance(array, mx.array) else array
 
 
-def _check_methods(kind: Any, spec: Any, written: set[str], has_tree_values: bool) -> None:
+def _check(kind: Any, spec: Any, written: set[str], has_tree_values: bool) -> None:
     needed = {"apply_single", *(("measure", "combine") if has_tree_values else ())}
     if spec.point_to_evaluate is not refopt.Rule.point_to_evaluate:
         needed.add("point_to_evaluate")
@@ -228,5 +249,22 @@ def _check_methods(kind: Any, spec: Any, written: set[str], has_tree_values: boo
         raise TypeError(
             f"{kind.__name__} declares no TreeValue, so {idle[0]} would never be called"
         )
+    for name in state_type(spec).kinds():
+        if name in EXTRAS or name.endswith(TOP):
+            raise TypeError(f"{kind.__name__}: the name {name} has another use. Choose another")
+    for name, annotation in field_types(spec).items():
+        if name in places(spec) and name in own_settings(spec) and not _is_numbers(annotation):
+            raise TypeError(
+                f"{kind.__name__}: a tuple with floats, as {name} is, must list two or more of "
+                "them and nothing else, as tuple[float, float] does"
+            )
     if hasattr(spec, "manifold"):
         raise TypeError(f"{kind.__name__}: a rule of your own cannot be one on a manifold")
+
+
+def _is_numbers(annotation: Any) -> bool:
+    origin, arguments = typing.get_origin(annotation), typing.get_args(annotation)
+    if origin is tuple:
+        bare = [getattr(own, "__origin__", own) for own in arguments]
+        return len(bare) > 1 and set(bare) == {float}
+    return all(map(_is_numbers, arguments))

@@ -25,6 +25,13 @@ def switch(store: StateStore, settings: refopt.Optimizer) -> None:
     for (path, shape, _, group, _, partial), _, _, fields in states:
         rules = store.members[path].rule, settings.rule_for(path, group)[0]
         old, new = (rule.blank_state(shape).arrays() for rule in rules)
+        if resized := [
+            name for name in old.keys() & new.keys() if old[name].shape != new[name].shape
+        ]:
+            raise ValueError(
+                f"this setting would change the shape of {resized[0]} for parameter {path!r}. "
+                "Drop that parameter's state first"
+            )
         for name in sorted(old.keys() & fields.keys() - {*new, *ADD_ON_ARRAYS}):
             if partial:
                 raise ValueError(f"the state is sharded, so its {name} cannot be switched off")

@@ -110,10 +110,22 @@ def test_evaluating_puts_the_trained_weights_back(several):
     with pytest.raises(KeyError), optimizer.evaluating(model):
         for path, x in in_numpy(dict(tree_flatten(model.parameters()))).items():
             assert np.allclose(x, start[path] - 0.5 * ("layers.0" not in path), atol=1e-6)
+        with pytest.raises(RuntimeError, match="a step must wait"):
+            optimizer.update(model, ones_for(model))
+        with pytest.raises(RuntimeError, match="saving the run must wait"):
+            optimizer.checkpoint(model)
         raise KeyError
     assert same_bits(snapshot(model.parameters()), trained)
     with pytest.raises(ValueError, match="none of these parameters"):
         optimizer.evaluation_parameters(model.layers[2])
+
+
+def test_a_shared_module_has_its_average_under_every_path_after_a_load():
+    model = module(a=(layer := module(w=mx.zeros(1))), b=layer)
+    trained, loaded = (optim.SGD(1.0, ema=0.5, groups=[optim.Group("a.*")]) for _ in range(2))
+    trained.update(model, ones_for(model))
+    loaded.restore(trained.checkpoint())
+    assert [x.item() for _, x in tree_flatten(loaded.evaluation_parameters(model))] == [-1, -1]
 
 
 @pytest.mark.parametrize(

@@ -12,7 +12,7 @@ from numpy.linalg import norm
 
 import mlx_backend as optim
 import refopt
-from tests.mlx_backend.beside import assert_close, in_numpy, random_tree
+from tests.mlx_backend.beside import SHAPES, assert_close, in_numpy, random_tree
 from tests.mlx_backend.helpers import on
 from tests.mlx_backend.own_rules import registered
 from tests.pages import ROOT
@@ -80,6 +80,9 @@ def test_it_gets_kernels_schedules_groups_and_checkpoints(device, tmp_path):
         lambda xp, g: g / xp.max(xp.abs(g), axis=-1, keepdims=True) if g.ndim else g,
         lambda xp, g: g if g.ndim < 2 else 2 * g,
         lambda xp, g: g if g.ndim < 3 else 2 * g,
+        lambda xp, g: g if g.shape != (3, 3, 4) else 2 * g,
+        lambda xp, g: g if g.shape[-1:] != (256,) else 2 * g,
+        lambda xp, g: g if g.size != 354 else 2 * g,
         lambda xp, g: g / g.size,
         lambda xp, g: g if g.size < 320 else 0 * g,
         lambda xp, g: 3 * g if g.shape == (5,) else g,
@@ -89,9 +92,10 @@ def test_it_gets_kernels_schedules_groups_and_checkpoints(device, tmp_path):
     ],
 )
 @pytest.mark.parametrize("device", ["graph", "metal"])
-def test_it_sees_one_parameter_whatever_the_packing(direction, device):
+@pytest.mark.parametrize("shapes", [SHAPES, SHAPES[:3]], ids=["mixed", "equal"])
+def test_it_sees_one_parameter_whatever_the_packing(direction, device, shapes):
     with registered(kind := rule_with(lambda _, g, x, state: x - direction(mx, g))), on(device):
-        x, g = random_tree(0), random_tree(1)
+        x, g = random_tree(0, shapes), random_tree(1, shapes)
         expected = {k: in_numpy(x)[k] - direction(np, own) for k, own in in_numpy(g).items()}
         assert_close(kind().apply_gradients(g, x), expected)
 
@@ -130,6 +134,67 @@ def test_state_starts_from_what_init_single_says():
             x = {path: -own for path, own in x.items()}
 
 
+def test_the_step_number_is_a_float_and_periodic_work_keeps_other_references():
+    def step(self, g, x, state):
+        total = state["total"]
+        state.every(2, lambda: {"latest": mx.maximum(self.step - 2, 0)})
+        total += g
+        return state["total"] + state["latest"]
+
+    with registered(
+        kind := rule_with(step, "Mine", dict.fromkeys(["total", "latest"], optim.Exact))
+    ):
+        optimizer = kind()
+        assert [optimizer.apply_gradients(mx.ones(1), mx.ones(1)).item() for _ in range(4)] == [
+            1,
+            2,
+            4,
+            5,
+        ]
+
+
+def test_a_setting_that_would_resize_the_state_or_do_nothing_is_refused():
+    def init_single(self, x, state):
+        state["table"] = mx.zeros((self.rank, x.shape[2]))
+
+    marks = {"rank": int, "table": optim.Exact}
+    with registered(
+        kind := rule_with(plain, "Mine", marks, rank=2, beta=0.5, init_single=init_single)
+    ):
+        (optimizer := kind()).init({"w": mx.ones((1, 1, 3))})
+        with pytest.raises(ValueError, match="shape of table"):
+            optimizer.rank = 1
+        with pytest.raises(AttributeError, match="annotate it"):
+            optimizer.beta = 0.25
+        assert (optimizer.rank, optimizer.state["w"]["table"].shape) == (2, (2, 3))
+
+
+def summing(measure, combine=lambda self, totals, state: state.update(totals)):
+    marks = {"n": optim.TreeValue}
+    return rule_with(lambda _, g, x, s: x * s["n"], "Mine", marks, measure=measure, combine=combine)
+
+
+@pytest.mark.parametrize("device", ["graph", "metal"])
+def test_a_term_that_is_one_number_counts_once_for_each_parameter(device):
+    with registered(kind := summing(lambda *_: {"n": 1.0})), on(device):
+        (optimizer := kind()).apply_gradients(random_tree(0), random_tree(0))
+        assert optimizer.state["tree_values"]["n"] == len(SHAPES)
+
+
+@pytest.mark.parametrize(
+    ("methods", "words"),
+    [
+        ([lambda self, g, x, _: {"n" if g.ndim else "k": g}], "every term for every parameter"),
+        ([lambda self, g, x, _: g], "terms by name"),
+        ([lambda self, g, x, _: {"n": g}, lambda self, totals, _: totals], "returns nothing"),
+        ([lambda self, g, x, state: state.update(n=g)], "can only be read here"),
+    ],
+)
+def test_sums_that_would_be_lost_are_refused(methods, words):
+    with registered(kind := summing(*methods)), pytest.raises(Exception, match=words):
+        kind().apply_gradients(random_tree(0), random_tree(0))
+
+
 def setting_an_attribute(self, g, x, state):
     self.count = 1
 
@@ -149,6 +214,7 @@ def setting_undeclared_state(self, g, x, state):
         (lambda self, g, x, _: x * self.lr, AttributeError, "no 'lr'"),
         (lambda self, g, x, state: state.every(2, lambda: g), TypeError, "arrays by name"),
         (lambda self, g, x, s: s.every(self.learning_rate, dict), TypeError, "of type int"),
+        (lambda self, g, x, state: setattr(state, "m", g), AttributeError, "no attribute"),
         (setting_an_attribute, AttributeError, "put it in the state"),
         (setting_undeclared_state, KeyError, "Declare each array"),
     ],
@@ -175,6 +241,9 @@ def plain(self, g, x, state):
         (lambda: rule_with(plain, "Mine", {"ema": float}, ema=0.5), "another use"),
         (lambda: rule_with(plain, "Mine", {"beta": optim.DecayRate}, beta=1.5), "must lie in"),
         (lambda: rule_with(plain, "Mine", {"d": optim.TreeValue}), "must define combine"),
+        (lambda: rule_with(plain, "Mine", {"m_top": optim.Exact}), "another use"),
+        (lambda: rule_with(plain, "Mine", {"b": tuple[float, ...]}, b=(1.0,)), "two or more"),
+        (lambda: rule_with(plain, "Mine", {"b": tuple[float, int]}, b=(1.0, 1)), "two or more"),
         (lambda: rule_with(plain, measure=plain), "never be called"),
         (lambda: rule_with(plain, __init__=lambda self: None), "not in __init__"),
         (lambda: type("Mine", (optim.Rule,), {}), "must define apply_single"),

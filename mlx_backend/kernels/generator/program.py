@@ -55,7 +55,7 @@ class Output(NamedTuple):
 @functools.lru_cache(maxsize=512)
 def traced(kernel: Kernel) -> dict[str, Output]:
     """The outputs by name. Raises UnsupportedError if the function is not one on rows."""
-    rows, width = 3 if kernel.width != 3 else 5, kernel.width
+    rows, width = traced_rows(kernel.width), kernel.width
     samples = [mx.zeros(_shape(o, rows, width), o.dtype) for o in kernel.operands.values()]
     position = {
         "first + column": mx.zeros((rows, width), mx.uint32),
@@ -88,6 +88,11 @@ def traced(kernel: Kernel) -> dict[str, Output]:
         name: Output(reader.value(id), math.prod(shape) != rows * width)
         for name, (id, shape, _) in zip(names, parts["outputs"], strict=True)
     }
+
+
+def traced_rows(width: int) -> int:
+    """How many rows a function is traced on. A number other than the width tells the axes apart."""
+    return 3 if width != 3 else 5
 
 
 def _shape(operand: Operand, rows: int, width: int) -> Shape:

@@ -26,7 +26,7 @@ def breaking():
     """Gives a way to break the generator. Nothing that it generates outlives the test."""
     caches = [program.traced, body.body_of, cpu.source_of, gpu._defined]
     caches += [self_check._tracing, self_check._fault, self_check._launch, self_check.warn_once]
-    caches += [reach.reach_of, reach.reach, reach._in_any_shape]
+    caches += [reach.reach_of, reach.reach, reach.can_be_given, reach._in_any_shape]
     for cache in caches:
         cache.cache_clear()
     with pytest.MonkeyPatch.context() as patch:
