@@ -150,6 +150,15 @@ MISTAKES = [
         ),
     ),
     *mistakes_in(
+        stepping.checked_evaluation,
+        (
+            "evaluation-ignored",
+            "The parameters that are being trained are also given for evaluation.",
+            "x, point)",
+            "x, x)",
+        ),
+    ),
+    *mistakes_in(
         storage.widen,
         (
             "residual-dropped",

@@ -9,7 +9,7 @@ import numpy as np
 import refopt
 from conformance.cases.adam import LOUD
 from conformance.protocol.case import Case
-from conformance.suite import battery
+from conformance.suite import in_practice
 from conformance.suite.manifolds import map_case
 from conformance.suite.mistakes import mistakes_in
 from conformance.suite.recipes import Recipes, generator, ordinary, slug
@@ -236,7 +236,7 @@ def _learning(model: Hyperbolic) -> Iterator[Case]:
     )
     adam = Recipes(refopt.RiemannianAdam, LOUD).on(model, (3, 5))
     sgd = Recipes(refopt.RiemannianSGD, {"momentum": 3 / 4}).on(model, (6, 5))
-    rows = battery.row_gradient(sgd).request["steps"][0]["gradients"]["w"]
+    rows = in_practice.row_gradient(sgd).request["steps"][0]["gradients"]["w"]
     yield _learned(adam.case(name, catches, steps=4, reloads=2, shapes=[(3, 5), (5,)]))
     yield _learned(sgd.case(f"{name}-rows", catches, steps=2, g=rows, rate=1 / 32))
 

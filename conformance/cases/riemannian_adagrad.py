@@ -2,7 +2,7 @@
 
 import refopt
 from conformance.protocol.case import Case
-from conformance.suite import at_scale, battery
+from conformance.suite import at_scale, battery, in_practice
 from conformance.suite.mistakes import mistakes_in
 from conformance.suite.recipes import Recipes
 
@@ -23,7 +23,7 @@ def cases() -> list[Case]:
     return [
         *battery.trajectories(ball, "poincare-ball/"),
         *at_scale.rows(ball, "poincare-ball/", 5),
-        battery.row_gradient(ball),
+        in_practice.row_gradient(ball),
         *battery.noisy_runs(
             ball.on(refopt.Lorentz(k=4), (3,)),
             [(3,), (2, 2, 4)],

@@ -5,7 +5,7 @@ from typing import Any
 import refopt
 from conformance.cases.adam import LOUD
 from conformance.protocol.case import Case
-from conformance.suite import at_scale, battery
+from conformance.suite import at_scale, battery, in_practice
 from conformance.suite.manifolds import MANIFOLDS, rough_on_each
 from conformance.suite.mistakes import mistakes_in
 from conformance.suite.recipes import Recipes, generator, ordinary, slug
@@ -125,7 +125,7 @@ def cases() -> list[Case]:
         *at_scale.rows(ball, "poincare-ball/", 5),
         *battery.late_steps(sphere, "sphere/"),
         *rough_on_each(r, amsgrad=True, weight_decay=1 / 8),
-        battery.row_gradient(ball),
+        in_practice.row_gradient(ball),
         flat.case("euclidean/elementwise", "radam-moment-per-row", steps=3),
         sphere.case(
             "sphere/moments",

@@ -2,7 +2,7 @@
 
 import refopt
 from conformance.protocol.case import Case
-from conformance.suite import at_scale, battery
+from conformance.suite import at_scale, battery, in_practice
 from conformance.suite.manifolds import MANIFOLDS, rough_on_each
 from conformance.suite.mistakes import mistakes_in
 from conformance.suite.recipes import Recipes, slug
@@ -42,7 +42,7 @@ def cases() -> list[Case]:
         *battery.lifecycle(sphere),
         *rough_on_each(gentle, nesterov=True, weight_decay=1 / 8),
         *at_scale.rows(sphere, "sphere/", 5),
-        battery.row_gradient(sphere),
+        in_practice.row_gradient(sphere),
         sphere.case("sphere/momentum", "rsgd-first-gradient-doubled rsgd-no-transport", steps=2),
         sphere.case("sphere/dampening", "rsgd-first-step-damped", steps=2, dampening=1 / 2),
         sphere.case("sphere/nesterov", "rsgd-nesterov-ignored", t=10, nesterov=True),

@@ -13,6 +13,9 @@ SPEC_VERSION = 2
 Request = dict[str, Any]
 Reply = dict[str, Any]
 
+# The parts of a reply that are values of the parameters, in their shapes and dtypes.
+POINTS = ("parameters", "evaluation_parameters")
+
 
 @dataclass(frozen=True, eq=False)
 class Case:

@@ -135,7 +135,7 @@ def _known(key: str, subject: str) -> list[str]:
         return list(rules()[subject].DIALECTS)
     if key == "moments":
         return ["step", *rules()[subject]().blank_state((2, 2)).kinds()]
-    return [*declarable_settings(subject), *["maximize"] * (key == "arguments")]
+    return [*declarable_settings(subject), *(sorted(ADD_ONS) if key == "arguments" else ())]
 
 
 def _checked(table: Mapping[str, Any], scope: list[str]) -> dict[str, Any]:

@@ -7,7 +7,7 @@ from typing import Any, Literal
 
 import numpy as np
 
-from conformance.protocol.case import Case, Reply
+from conformance.protocol.case import POINTS, Case, Reply
 from refopt.arrays import Array
 from refopt.trees import flatten
 
@@ -83,7 +83,7 @@ def judge(
     problems, outputs = [], {}
     sections: dict[str, list[Mismatch]] = defaultdict(list)
     for path, expected in (case.expected if overwrites_gradients else expectations(case)).items():
-        required = path.startswith(("parameters.", "results.")) or (
+        required = path.partition(".")[0] in (*POINTS, "results") or (
             reads_state and path.startswith("state.") and not path.endswith(".step")
         )
         if path not in replied:

@@ -58,7 +58,7 @@ def _in_bands(g: Any) -> Any:
     scaled = g.astype(np.float64)
     for axis, length in enumerate(g.shape):
         if length >= 4 * BANDS:
-            factors = np.repeat(MAGNITUDES, length // BANDS) ** (1 / g.ndim)
+            factors = MAGNITUDES[BANDS * np.arange(length) // length] ** (1 / g.ndim)
             scaled = scaled * factors.reshape(-1, *[1] * (g.ndim - 1 - axis))
     return scaled.astype(g.dtype)
 

@@ -10,7 +10,8 @@ import refopt
 from conformance.protocol.case import Case
 from conformance.protocol.requests import in_dialect, later_settings
 from conformance.suite import at_scale, crossed, in_practice
-from conformance.suite.recipes import Recipes, generator, option_names, ordinary
+from conformance.suite.essential import essential as essential
+from conformance.suite.recipes import Recipes, option_names
 from refopt.arrays import Shape
 
 RANKS: list[Shape] = [(), (3,), (3, 2), (2, 3, 2), (2, 3, 1, 2)]
@@ -26,7 +27,7 @@ def trajectories(recipes: Recipes, prefix: str = "") -> Iterator[Case]:
         "rate-ignored",
         defaults=True,
         steps=12,
-        rate=0.05,
+        rate=recipes.default_rate,
         **recipes.manifold_setting,
     )
     yield recipes.case(f"{prefix}first-step", "gradient-sign")
@@ -109,15 +110,6 @@ def many_tensors(recipes: Recipes, unequal: Sequence[Shape], prefix: str = "") -
         yield recipes.case(prefix + name, catches, shapes=shapes, steps=2, omitted=["state"])
 
 
-def row_gradient(recipes: Recipes, name: str = "row-gradient") -> Case:
-    """A row-sparse step with a repeated row."""
-    values = ordinary(generator(name), (4, *recipes.shape[1:]))
-    gradient = {"indices": np.array([4, 1, 4, 0], np.int32), "values": values}
-    coasts = "Adagrad" not in recipes.kind.__name__  # under a zero gradient
-    catches = "repeated-rows-overwritten" + " idle-rows-step" * coasts
-    return recipes.case(name, catches, shapes=[(6, *recipes.shape[1:])], g=gradient, t=10)
-
-
 def noisy_runs(
     recipes: Recipes,
     shapes: Sequence[Shape],
@@ -188,4 +180,4 @@ def standard(recipes: Recipes, *options: dict[str, Any], matrices: bool = False)
                     **chosen,
                 )
             )
-    return [*cases, row_gradient(recipes)] if recipes.kind.POINTWISE else cases
+    return [*cases, in_practice.row_gradient(recipes)] if recipes.kind.POINTWISE else cases

@@ -214,3 +214,12 @@ def maximizing(recipes: Recipes, *options: dict[str, Any]) -> Iterator[Case]:
         yield with_feature(
             recipes.case(name, "maximize-ignored", steps=3, **chosen), "maximize", maximize=True
         )
+
+
+def row_gradient(recipes: Recipes, name: str = "row-gradient") -> Case:
+    """A row-sparse step with a repeated row."""
+    values = ordinary(generator(name), (4, *recipes.shape[1:]))
+    gradient = {"indices": np.array([4, 1, 4, 0], np.int32), "values": values}
+    coasts = "Adagrad" not in recipes.kind.__name__  # under a zero gradient
+    catches = "repeated-rows-overwritten" + " idle-rows-step" * coasts
+    return recipes.case(name, catches, shapes=[(6, *recipes.shape[1:])], g=gradient, t=10)

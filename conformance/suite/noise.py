@@ -22,6 +22,8 @@ LOOSE = "power exp expm1 log log1p sin cos tanh sinh cosh arcsinh arctan2"
 WEIGHTS = dict.fromkeys(EXACT.split(), 0) | dict.fromkeys(LOOSE.split(), 4)
 WEIGHTS |= {"divide": 2, "reciprocal": 2, "sqrt": 2}
 DECOMPOSITIONS = {np.linalg.svd, np.linalg.eigh, np.linalg.qr, np.fft.fft}
+# NumPy computes these without a ufunc, so they would not err by themselves.
+PRODUCTS = {np.dot, np.vdot, np.inner, np.outer, np.tensordot, np.einsum}
 ARRANGEMENTS = {np.where, np.concatenate, np.stack}
 
 
@@ -132,6 +134,11 @@ class Noisy(np.ndarray):
     def __array_function__(self, function: Any, types: Any, args: Any, kwargs: Any) -> Any:
         if function in ARRANGEMENTS:
             return function(*map(_plain, args), **kwargs).view(Noisy)
+        if function in PRODUCTS:
+            return _product(function, [_plain(entry) for entry in args], kwargs)
+        if function is np.linalg.norm:
+            norm = function(*map(_plain, args), **kwargs)
+            return _disturbed(norm, np.sqrt(args[0].size / max(np.size(norm), 1)) * norm)
         if function not in DECOMPOSITIONS:
             return super().__array_function__(function, types, args, kwargs)
         # These are backward stable: nearly the exact result for a nearby input.
@@ -155,6 +162,13 @@ def _error_size(ufunc: np.ufunc, method: str, operands: Any, options: Any, resul
         terms = operands[0].size / max(np.size(result), 1)
         return np.sqrt(max(terms - 1, 0)) * np.add.reduce(abs(operands[0]), **options)
     return WEIGHTS.get(ufunc.__name__, 1) * abs(result)
+
+
+def _product(function: Callable[..., Any], args: list[Any], kwargs: Any) -> Noisy:
+    def of(change: Callable[[Array], Array]) -> Array:
+        return function(*(change(a) if isinstance(a, np.ndarray) else a for a in args), **kwargs)
+
+    return _disturbed(of(np.asarray), np.sqrt(of(np.ones_like)) * of(np.abs))
 
 
 def _largest(a: Array) -> Array:

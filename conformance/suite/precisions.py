@@ -103,20 +103,21 @@ class _StoringRun(ReferenceRun):
         for path, state in self.state.parameters.items():
             orders = state.moment_orders()
             moments: dict[str, Any] = {
-                name: self.stored(path, moment, signed=orders[name] == 1)
-                for name, moment in state.arrays().items()
+                name: self.stored(path, array, orders.get(name))
+                for name, array in state.arrays().items()
             }
             states[path] = replace(state, **moments)
         self.state = replace(self.state, parameters=states)
 
-    def stored(self, path: str, moment: Array, signed: bool) -> Array:
-        if path in self.quantized and "8-bit-state" in self.names:
-            return noise.rounded(moment, lambda size: code_spacing(size, signed))
-        if path in self.quantized and "bfloat16-state" in self.names:
-            return noise.rounded_to(moment, BFLOAT16)
-        if path in self.narrow and "16-bit-state" in self.names:
-            return noise.rounded_to(moment, self.narrow[path])
-        return moment
+    def stored(self, path: str, array: Array, order: int | None) -> Array:
+        """Only a moment has an `order`. Libraries quantize nothing else, and narrow no scalar."""
+        if order and path in self.quantized and "8-bit-state" in self.names:
+            return noise.rounded(array, lambda size: code_spacing(size, signed=order == 1))
+        if order and path in self.quantized and "bfloat16-state" in self.names:
+            return noise.rounded_to(array, BFLOAT16)
+        if (order or array.ndim) and path in self.narrow and "16-bit-state" in self.names:
+            return noise.rounded_to(array, self.narrow[path])
+        return array
 
 
 def code_spacing(magnitude: Array, signed: bool) -> Array:

@@ -12,6 +12,7 @@ import refopt
 from conformance.protocol.case import Case
 from conformance.protocol.requests import settings_of
 from refopt.arrays import Array, Shape
+from refopt.tree_values import totals_by_rule
 
 RATE = 1 / 4
 
@@ -50,12 +51,18 @@ class Recipes:
     Attributes:
         exaggerated: Hyperparameters so large that every term shows, and exact in any dtype.
         shape: That of the parameter, unless a case says otherwise.
+        reads_rate_once: The rate only starts the state, as in Rprop, so no later rate acts.
+        default_rate: A rate at which the steps show with the default hyperparameters.
+        default_size: The size of the parameters in those cases. Small ones show small steps.
     """
 
     kind: type[refopt.Rule[Any]]
     exaggerated: dict[str, Any] = field(default_factory=dict)
     shape: Shape = (3, 5)
     subject: str | None = None
+    reads_rate_once: bool = False
+    default_rate: float = 0.05
+    default_size: float = 1.0
 
     def case(
         self,
@@ -75,6 +82,7 @@ class Recipes:
         joins: int = 0,
         reloads: int | None = None,
         rough: bool = False,
+        evaluates: bool = False,
         needs: Sequence[str] = (),
         exact: Sequence[str] = (),
         omitted: Sequence[str] = (),
@@ -91,7 +99,8 @@ class Recipes:
             g: The gradient of every step, likewise.
             joins: The last parameter has no gradient before the step with this index.
             rough: Gradients rise and fall, a third of their elements is zero, and so is the rate
-                in every fourth step, the first included.
+                in every fourth step, the first included unless the rule `reads_rate_once`.
+            evaluates: Also check `evaluation_parameters` after the last step.
             reloads: The state is saved and loaded before the step with this index.
         """
         subject = self.subject or self.kind.__name__
@@ -102,8 +111,9 @@ class Recipes:
         rule, rng, rate = self.kind(**given), generator(id), given["learning_rate"]
         shapes = shapes or [self.shape if x is None else np.shape(x)]
         names = ["w"] if len(shapes) == 1 else [f"w{i}" for i in range(len(shapes))]
+        size = self.default_size if defaults else 1.0
         parameters = {
-            name: _start(rule, rng, shape) if x is None else np.asarray(x, float)
+            name: np.asarray(size * _start(rule, rng, shape) if x is None else x, float)
             for name, shape in zip(names, shapes, strict=True)
         }
 
@@ -116,7 +126,8 @@ class Recipes:
 
         state = _recorded_state(rule, parameters, rng, t, dtype) if t > 1 else None
         rates = [rate / 4 if steps >= 12 and i >= steps // 2 else rate for i in range(steps)]
-        rates = [0 if rough and i % 4 == 0 else rate for i, rate in enumerate(rates)]
+        for i in range(4 * self.reads_rate_once, steps, 4) if rough else ():
+            rates[i] = 0
         request = {
             "kind": "steps",
             "rule": self.kind.__name__,
@@ -138,8 +149,9 @@ class Recipes:
                 }
                 for i in range(steps)
             ],
-        }
+        } | ({"evaluates": True} if evaluates else {})
         features = {
+            "evaluation": evaluates,
             "set-state": state,
             "missing-gradient": joins,
             "reload": reloads,
@@ -192,12 +204,18 @@ def _recorded_state(
     rule: refopt.Rule[Any], parameters: dict[str, Array], rng: Any, t: int, dtype: str
 ) -> dict[str, Any]:
     """States that the rule could have reached. The parameters move along with them."""
-    states = {}
-    for name, x in parameters.items():
-        state = rule.init(x)
-        for size in (4, 1, 0.25):
-            x, state = rule.step(x, size * ordinary(rng, x.shape), state)
-        kept = "float64" if dtype == "float64" else "float32"
-        moments = {key: moment.astype(kept) for key, moment in state.arrays().items()}
-        parameters[name], states[name] = x, {"step": t - 1} | moments
-    return states
+    gradients = {
+        name: [size * ordinary(rng, x.shape) for size in (4, 1, 0.25)]
+        for name, x in parameters.items()
+    }
+    states = {name: rule.init(x) for name, x in parameters.items()}
+    for step in zip(*gradients.values(), strict=True):
+        inputs = {k: (parameters[k], g, states[k]) for k, g in zip(states, step, strict=True)}
+        totals = totals_by_rule((rule, *own) for own in inputs.values()).get(type(rule))
+        for name, own in inputs.items():
+            parameters[name], states[name] = rule.step(*own, totals)  # type: ignore[call-arg]
+    kept = "float64" if dtype == "float64" else "float32"
+    return {
+        name: {"step": t - 1} | {k: np.asarray(a, kept) for k, a in state.arrays().items()}
+        for name, state in states.items()
+    }

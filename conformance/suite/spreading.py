@@ -15,6 +15,8 @@ from conformance.protocol.case import Case
 from conformance.protocol.judge import PIECE
 from conformance.protocol.requests import rule_of
 from refopt.arrays import Array, Shape
+from refopt.rule import Rule
+from refopt.tree_values import has_tree_values
 
 BANDS = 4
 
@@ -42,6 +44,7 @@ class Spreader:
 
     def __init__(self, pattern: Shape, shape: Shape, number: int) -> None:
         self.shape, self.is_flat = tuple(shape), len(pattern) == 1
+        self.is_copy = self.shape == tuple(pattern)
         lengths = (math.prod(shape),) if self.is_flat else shape
         pairs = enumerate(zip(lengths, pattern, strict=True))
         self.picks = [picks(length, entries, number + axis) for axis, (length, entries) in pairs]
@@ -51,8 +54,8 @@ class Spreader:
         return [[0] if length == 1 else own for own, length in zip(self.picks, shape, strict=False)]
 
     def __call__(self, array: Any) -> Any:
-        if not np.ndim(array):
-            return array  # a step count
+        if self.is_copy or not np.ndim(array):
+            return copy.copy(array)
         if self.is_flat:
             return array.take(self.picks[0]).reshape(self.shape)
         for axis, own in reversed(list(enumerate(self._picks_for(array.shape)))):
@@ -61,9 +64,20 @@ class Spreader:
 
     def gather(self, array: Array, pattern: Array) -> None:
         """Write the entries that this array repeats into its pattern."""
-        if self.is_flat and pattern.ndim:
-            array = array.reshape(-1)
-        pattern[np.ix_(*self._picks_for(pattern.shape))] = array
+        if self.is_copy or not pattern.ndim:
+            pattern[...] = array
+        else:
+            places = np.ix_(*self._picks_for(pattern.shape))
+            pattern[places] = array.reshape(-1) if self.is_flat else array
+
+
+def can_spread(rule: Rule[Any], pattern: Shape) -> bool:
+    """Whether each array of the state runs along the pattern's axes. A preconditioner does not."""
+    return all(
+        array.ndim <= len(pattern)
+        and all(own in (1, length) for own, length in zip(array.shape, pattern, strict=False))
+        for array in rule.blank_state(pattern).arrays().values()
+    )
 
 
 def _tensors(case: Case) -> list[tuple[str, str, Spreader]]:
@@ -116,9 +130,10 @@ def depends_on_size(case: Case) -> bool:
     """Whether the patterns alone would step otherwise than the tensors do, as with a norm."""
     if not case.tensors or case.request["clipping"]:
         return bool(case.tensors)
-    patterns = case.request["parameters"]
+    patterns, rule = case.request["parameters"], rule_of(case.request)
     grows = any(tuple(shape) != patterns[source].shape for source, shape in case.tensors)
-    return grows and not rule_of(case.request).POINTWISE
+    sums_within = not rule.POINTWISE or rule.cautious == "rescaled"
+    return has_tree_values(rule) or (grows and sums_within)
 
 
 def with_gathered_expectations(case: Case, full: Case) -> Case:

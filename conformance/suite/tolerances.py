@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from conformance.protocol.case import Case, Request
+from conformance.protocol.case import POINTS, Case, Request
 from conformance.suite import noise
 from conformance.suite.precisions import FULL, Precision
 from conformance.suite.spreading import depends_on_size, spread, with_gathered_expectations
@@ -63,7 +63,7 @@ def _derived(case: Case, count: int, precision: Precision) -> Case:
                 tolerance += noise.spacing(abs(value) + tolerance, dtype) * precision.last_rounding
             if precision.names:  # where the noise has run away, any finite number will do
                 tolerance = np.fmin(tolerance, np.finfo(np.float32).max)
-        checks_dtype = path.startswith(("parameters.", "results."))
+        checks_dtype = path.partition(".")[0] in (*POINTS, "results")
         expected[path] = {
             "value": value,
             "tolerance": np.asarray(tolerance, np.float32),
@@ -76,7 +76,7 @@ def check_sharp(case: Case) -> None:
     """Raise if a tolerance is comparable with the change that the case is about."""
     for path, expected in case.expected.items():
         section, _, name = path.partition(".")
-        start = case.request["parameters"][name] if section == "parameters" else 0
+        start = case.request["parameters"][name] if section in POINTS else 0
         change = np.max(abs(expected["value"] - start), initial=0)
         tolerance = np.max(expected["tolerance"], initial=0)
         if not np.isfinite(tolerance + change) or tolerance > LOOSEST * change > 1e-30:

@@ -29,6 +29,8 @@ OTHER_NAMES = {
 }
 # These are about refopt's own storage and bookkeeping, whatever an argument of that name means.
 NOT_PASSED = {"state_dtype", "rounding", "shared_step", "dialect"}
+# Libraries mean different things by these names, so only a declared argument gets one.
+NOT_PASSED |= requests.ADD_ONS - {"maximize"}
 
 
 def named_parameters(function: Callable[..., Any]) -> dict[str, inspect.Parameter]:

@@ -99,6 +99,10 @@ class BackendRun(Run):
             self.optimizer.learning_rate = rate  # or the load would warn that it differs
             self.optimizer.load(path, self.parameters)
 
+    def evaluation_parameters(self) -> dict[str, Array]:
+        values = self.optimizer.evaluation_parameters(self.parameters)
+        return {path: to_numpy(x) for path, x in values.items()}
+
     def outputs(self) -> Reply:
         saved = self.optimizer.checkpoint(self.parameters)
         return {"parameters": saved.parameters} | requests.reply_of(saved.state)

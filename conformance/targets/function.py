@@ -9,7 +9,7 @@ from typing import Any, ClassVar
 import numpy as np
 
 from conformance.protocol import requests
-from conformance.protocol.case import Reply, Request
+from conformance.protocol.case import Case, Reply, Request
 from conformance.targets.arguments import Arguments, named_parameters
 from conformance.targets.groups import groups_of
 from conformance.targets.source import located
@@ -18,6 +18,8 @@ from conformance.targets.target import CannotRunError
 from conformance.targets.wrapper import WITH_VIEWS, Keywords, Make, Wrapper
 from refopt.arrays import FLOATS, Array
 from refopt.rule import Rule
+from refopt.stepping import unstarted
+from refopt.tree_values import has_tree_values
 
 COUNT = "steps taken"  # the target counts, under a key that is in no function's state
 # The target does all of this for a function, which sees one array at a time.
@@ -44,8 +46,10 @@ class FunctionRun(StatefulRun):
         for group in self.groups:
             rule = requests.rule_of(group.request)
             for path in group.paths:
-                moments = rule.blank_state(self.parameters[path].shape).arrays()
-                self.states[path] = {name: self.widened(m) for name, m in moments.items()}
+                x = self.parameters[path]
+                blank = rule.blank_state(x.shape)
+                arrays = (rule.init(x) if unstarted(blank) else blank).arrays()
+                self.states[path] = {name: self.widened(a) for name, a in arrays.items()}
 
     def widened(self, array: Array) -> Array:
         return np.array(array, self.dtype)
@@ -122,6 +126,13 @@ class FunctionTarget(Wrapper):
 
     def start(self, request: Request, keywords: Keywords) -> StatefulRun:
         return FunctionRun(request, self.classes[request["rule"]], keywords)
+
+    def lacks(self, case: Case) -> list[str]:
+        """A function sees one array at a time, so it cannot sum over several."""
+        lacking, tensors = super().lacks(case), case.tensors or case.request.get("parameters", ())
+        if not lacking and len(tensors) > 1 and has_tree_values(requests.rule_of(case.request)):
+            return ["several-tensors"]
+        return lacking
 
     def context(self, request: Request) -> AbstractContextManager[Any]:
         return np.errstate(all="ignore")

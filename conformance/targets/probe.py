@@ -18,7 +18,8 @@ from refopt.rule import Rule
 from refopt.validation import choose
 
 # With these, every optional moment exists, and one that is corrected or scaled looks different.
-SETTINGS = {"learning_rate": 0.25, "betas": (0.75, 0.875), "momentum": 0.75, "beta_1": 0.75}
+SETTINGS: dict[str, Any] = {"learning_rate": 0.25, "betas": (0.75, 0.875), "momentum": 0.75}
+SETTINGS |= {"beta_1": 0.75}
 SETTINGS |= {"alpha": 0.75, "rho": 0.75, "amsgrad": True, "centered": True, "min_dim_to_factor": 2}
 GRADIENT_SIZES = (4, 2, 0.5, 0.25)
 # As shares of an array's norm: more than 16-bit arithmetic errs by, and less than a change of form.
@@ -60,7 +61,11 @@ class StateAccess:
 
 def probe_request(rule: Rule[Any], taken: Collection[str], shapes: Collection[Shape]) -> Request:
     """A few steps, with the probe's values for those settings that the optimizer takes."""
-    given: dict[str, Any] = {k: v for k, v in SETTINGS.items() if k in (*taken, "learning_rate")}
+    given: dict[str, Any] = {
+        name: value
+        for name, value in SETTINGS.items()
+        if name in (*taken, "learning_rate") and np.shape(value) == np.shape(getattr(rule, name))
+    }
     rng = np.random.default_rng(0)
 
     def arrays(size: float) -> dict[str, Array]:

@@ -46,6 +46,9 @@ class ReferenceRun(Run):
     def reload(self) -> None:
         self.state = refopt.from_item(refopt.into_item(self.state))
 
+    def evaluation_parameters(self) -> dict[str, Array]:
+        return self.optimizer.evaluation_parameters(self.parameters, self.state)
+
     def outputs(self) -> Reply:
         return {"parameters": self.parameters} | requests.reply_of(self.state)
 

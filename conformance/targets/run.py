@@ -45,6 +45,10 @@ class Run:
         """The "parameters", and the "state" if it can be read."""
         raise NotImplementedError
 
+    def evaluation_parameters(self) -> dict[str, Array]:
+        """The values that the optimizer offers for evaluation in place of the parameters."""
+        raise NotImplementedError
+
     def finish(self) -> Reply:
         """Take all steps, and return the reply."""
         gradients, kept = {}, None
@@ -61,7 +65,10 @@ class Run:
             if "parameters" in step:
                 self.edit(step["parameters"])
             gradients = self.step(step["learning_rate"], step)
-        return self.outputs() | {"gradients": gradients}
+        reply = self.outputs() | {"gradients": gradients}
+        if self.request.get("evaluates"):
+            reply["evaluation_parameters"] = self.evaluation_parameters()
+        return reply
 
     def laid_out(self, role: str, array: Array, convert: Any) -> Any:
         """A converted copy of one of the "parameters" or "gradients", laid out as requested."""

@@ -43,7 +43,9 @@ class StoringRun(ReferenceRun):
         gradients = super().step(learning_rate, step)
         for path, state in self.state.parameters.items() if self.store else ():
             orders = state.moment_orders()
-            stored = {k: self.store(m, orders[k] == 1) for k, m in state.arrays().items()}
+            stored = {
+                k: self.store(m, orders[k] == 1) for k, m in state.arrays().items() if k in orders
+            }
             self.state.parameters[path] = replace(state, **stored)
         return gradients
 

@@ -5,7 +5,7 @@ import pytest
 
 from conformance.checking import runner
 from conformance.protocol.judge import judge
-from conformance.suite.spreading import picks, spread
+from conformance.suite.spreading import can_spread, picks, spread
 from conformance.targets.reference import ReferenceTarget
 from conformance.targets.target import Target
 from refopt.registry import rules
@@ -24,9 +24,11 @@ def test_the_documented_method_is_the_runners():
 
 
 def test_every_rule_has_a_million_elements_and_hundreds_of_tensors():
-    for rule in rules():
-        lists = [case.tensors for case in LARGE if case.subject == rule]
-        assert max(np.prod(shape) for tensors in lists for _, shape in tensors) > 2**20
+    for name, rule in rules().items():
+        lists = [case.tensors for case in LARGE if case.subject == name]
+        # A preconditioner of a matrix that repeats a pattern is singular.
+        if rule.POINTWISE or name in ("Muon", "Adafactor") or can_spread(rule(), (8, 16)):
+            assert max(np.prod(shape) for tensors in lists for _, shape in tensors) > 2**20
         assert max(map(len, lists)) >= 400
 
 
