@@ -152,10 +152,13 @@ def cases() -> list[Case]:
             shapes=[(9,)] * 33 + [(n,) for n in range(1, 9)],
             clipping=limit(max_grad_norm=8),
         ),
-        r.case(
+        at_scale.large(
+            r,
             "many-tensor-norms",
             "clip-jointly",
-            shapes=[(n,) for n in (1, 7, 8, 9, 33, 1025, 2051)],
+            list(enumerate((n,) for n in (1, 7, 8, 9, 33, 1025, 2051))),
+            [(n,) for n in (1, 7, 8, 9, 33, 64, 64)],
+            1,
             clipping=limit(max_tensor_norm=2),
         ),
         r.case("below-limit", "clip-scales-up", shapes=pair, clipping=limit(max_grad_norm=64)),

@@ -14,81 +14,86 @@ from refopt.rules.riemannian import RiemannianRule
 MISTAKES = mistakes_in(
     refopt.RiemannianAdam.step,
     (
-        "radam-no-transport",
+        "riemannian-adam-no-transport",
         "The momentum is not transported to the new point.",
         "m = manifold.transport(x, y, m)",
         "m = m",
     ),
     (
-        "radam-moment-per-coordinate",
+        "riemannian-adam-moment-per-coordinate",
         "The second moment is kept per coordinate and not per point.",
         "np.sqrt(w / c2)",
         "np.sqrt((beta2 * state.exp_avg_sq + (1 - beta2) * r * r) / c2)",
     ),
     (
-        "radam-euclidean-norm",
+        "riemannian-adam-euclidean-norm",
         "The second moment uses the Euclidean norm and not the manifold's.",
         "manifold.squared_lengths(x, r)",
         "np.sum(r * r, tuple(range(-manifold.POINT_AXES, 0)), keepdims=True)",
     ),
     (
-        "radam-inner-sums-one-factor",
+        "riemannian-adam-inner-sums-one-factor",
         "The inner product sums only one factor, so v can be negative.",
         "manifold.squared_lengths(x, r)",
         "manifold.inner(x, r, np.ones_like(r))",
     ),
     (
-        "radam-moment-per-row",
+        "riemannian-adam-moment-per-row",
         "On Euclidean space each row shares one second moment. Each element has its own.",
         "manifold.squared_lengths(x, r)",
         "(manifold.inner(x, r, r) if manifold.POINT_AXES else np.sum(r * r, -1, keepdims=True))",
     ),
     (
-        "radam-raw-gradient",
+        "riemannian-adam-raw-gradient",
         "The Euclidean gradient is used as it is.",
         "self.tangent_gradient(x, g)",
         "g + self.weight_decay * x",
     ),
     (
-        "radam-no-retraction",
+        "riemannian-adam-no-retraction",
         "The step is added to the point without a retraction.",
         "manifold.retract(x, u)",
         "x + u",
     ),
     (
-        "radam-exponential-map",
+        "riemannian-adam-exponential-map",
         "The step follows the exponential map where the retraction is specified.",
         "manifold.retract(x, u)",
         "manifold.exp(x, u)",
     ),
     (
-        "radam-eps-misplaced",
+        "riemannian-adam-eps-misplaced",
         "eps is added before v is bias-corrected where it should be after, or the reverse.",
         "if self.eps_hat",
         "if not self.eps_hat",
     ),
     (
-        "radam-corrected-momentum-transported",
+        "riemannian-adam-corrected-momentum-transported",
         "The bias-corrected momentum is transported and stored.",
         "transport(x, y, m)",
         "transport(x, y, m / c1)",
     ),
-    ("radam-lr-decay-ignored", "lr_decay has no effect.", "(t - 1) * self.lr_decay", "0"),
+    ("riemannian-adam-lr-decay-ignored", "lr_decay has no effect.", "(t - 1) * self.lr_decay", "0"),
     (
-        "radam-amsgrad-root-stored",
+        "riemannian-adam-amsgrad-root-stored",
         "amsgrad stores √(v_max / c2) in place of v_max.",
         "max_exp_avg_sq=v_max",
         "max_exp_avg_sq=None if v_max is None else np.sqrt(v_max / c2)",
     ),
     (
-        "radam-stabilize-doubles-rotation",
+        "riemannian-adam-stabilize-doubles-rotation",
         "Stabilization uses U − XUᵀX, which is no projection and doubles part of the momentum.",
         "y, m = manifold.stabilize(y, m)",
         "m = m - y @ m.mT @ y",
     ),
 ) + mistakes_in(
     RiemannianRule.tangent_gradient,
-    ("radam-decay-ignored", "Weight decay has no effect.", "self.weight_decay * decay", "0"),
+    (
+        "riemannian-adam-decay-ignored",
+        "Weight decay has no effect.",
+        "self.weight_decay * decay",
+        "0",
+    ),
     (
         "riemannian-decay-of-coordinates",
         "On Lorentz and SPD, weight decay adds a multiple of x to the gradient where it should "
@@ -120,28 +125,43 @@ def cases() -> list[Case]:
             )
         ),
         *battery.lifecycle(sphere),
-        *battery.many_tensors(sphere, [(rows, 3) for rows in range(1, 15)], "sphere/"),
-        ball.case("poincare-ball/long-points", "radam-no-transport", shapes=[(3, 131)], steps=2),
+        battery.many_equal_tensors(sphere, (5, 3), "sphere/"),
+        sphere.case(
+            "sphere/many-unequal-tensors",
+            "later-tensors-skipped",
+            shapes=[(rows, 3) for rows in range(1, 15)],
+            steps=2,
+            omitted=["state"],
+        ),
+        ball.case(
+            "poincare-ball/long-points", "riemannian-adam-no-transport", shapes=[(3, 131)], steps=2
+        ),
         *at_scale.rows(ball, "poincare-ball/", 5),
         *battery.late_steps(sphere, "sphere/"),
         *rough_on_each(r, amsgrad=True, weight_decay=1 / 8),
         in_practice.row_gradient(ball),
-        flat.case("euclidean/elementwise", "radam-moment-per-row", steps=3),
+        flat.case("euclidean/elementwise", "riemannian-adam-moment-per-row", steps=3),
         sphere.case(
             "sphere/moments",
-            "radam-no-transport radam-moment-per-coordinate radam-inner-sums-one-factor radam-corrected-momentum-transported",
+            "riemannian-adam-no-transport riemannian-adam-moment-per-coordinate riemannian-adam-inner-sums-one-factor riemannian-adam-corrected-momentum-transported",
             steps=3,
         ),
         sphere.case(
             "sphere/step",
-            "radam-raw-gradient radam-no-retraction radam-exponential-map radam-eps-misplaced t-off-by-one",
+            "riemannian-adam-raw-gradient riemannian-adam-no-retraction riemannian-adam-exponential-map riemannian-adam-eps-misplaced t-off-by-one",
         ),
-        sphere.case("sphere/lr-decay", "radam-lr-decay-ignored", steps=3, lr_decay=1 / 2),
-        sphere.case("sphere/amsgrad", "radam-amsgrad-root-stored", steps=12, amsgrad=True),
-        ball.case("poincare-ball/metric", "radam-euclidean-norm radam-no-transport", steps=3),
+        sphere.case("sphere/lr-decay", "riemannian-adam-lr-decay-ignored", steps=3, lr_decay=1 / 2),
+        sphere.case(
+            "sphere/amsgrad", "riemannian-adam-amsgrad-root-stored", steps=12, amsgrad=True
+        ),
+        ball.case(
+            "poincare-ball/metric",
+            "riemannian-adam-euclidean-norm riemannian-adam-no-transport",
+            steps=3,
+        ),
         ball.case(
             "poincare-ball/weight-decay",
-            "radam-decay-ignored gradient-overwritten",
+            "riemannian-adam-decay-ignored gradient-overwritten",
             steps=3,
             weight_decay=1 / 2,
         ),
@@ -191,5 +211,7 @@ def cases() -> list[Case]:
             )
             for manifold, shape in MANIFOLDS
         ),
-        stiefel.case("stiefel/stabilize", "radam-stabilize-doubles-rotation", steps=4, stabilize=2),
+        stiefel.case(
+            "stiefel/stabilize", "riemannian-adam-stabilize-doubles-rotation", steps=4, stabilize=2
+        ),
     ]

@@ -14,7 +14,7 @@ from refopt.registry import rules
 # Features of refopt's own, which no other implementation can be expected to have.
 EXTENSIONS = frozenset(
     {"row-gradient", "residual", "any-combination", "LearnedCurvature", "bounds", "huge-lists"}
-    | {"evaluation", "several-tensors"}
+    | {"evaluation", "several-tensors", "cautious-rescaled"}
 )
 THIN = 50  # percent. A subject with less is not shown as passing.
 NARROWER_DECLARATION = "a narrower declaration"

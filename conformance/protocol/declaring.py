@@ -135,7 +135,8 @@ def _known(key: str, subject: str) -> list[str]:
         return list(rules()[subject].DIALECTS)
     if key == "moments":
         return ["step", *rules()[subject]().blank_state((2, 2)).kinds()]
-    return [*declarable_settings(subject), *(sorted(ADD_ONS) if key == "arguments" else ())]
+    # A wrapper cannot ask for the average that `ema` keeps, so that argument would go unused.
+    return [*declarable_settings(subject), *sorted(ADD_ONS - {"ema"}) * (key == "arguments")]
 
 
 def _checked(table: Mapping[str, Any], scope: list[str]) -> dict[str, Any]:

@@ -24,7 +24,7 @@ ADD_ONS = frozenset({"maximize", "cautious", "cautious_decay", "lookahead", "ema
 LATER_FEATURES = frozenset(
     {"groups", "maximize", "empty-tensor", "layout", "reused-gradients", "mixed-dtypes"}
     | {"changed-settings", "edited-parameters", "replaced-storage", "rollback", "huge-lists"}
-    | {"unscaled", "evaluation"}
+    | {"unscaled", "evaluation", "cautious-rescaled"}
     | {"Grassmann", "Product", "LearnedCurvature"}
     | {"wide", "any-scale", "far-pairs", "tie-break", "huge-gradient"}
     | {"exp0", "log0", "mobius_add", "mobius_matvec", "to_lorentz", "to_ball"}

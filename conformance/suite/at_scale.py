@@ -17,7 +17,10 @@ from conformance.suite.recipes import Recipes, option_names
 from conformance.suite.spreading import BANDS
 from refopt.arrays import Shape
 
-ENTRIES = 64
+# The entries of a pattern. An element that is taken for another in its band of a tensor has the
+# same value once in 8 times. A wrong index misplaces many, so one of them shows.
+ENTRIES = 32
+SIDE = 12  # likewise, along each axis of a matrix
 # How large the gradients are in each band of a pattern.
 MAGNITUDES = np.array([1, 1 / 16, 4, 1 / 4])
 
@@ -57,7 +60,7 @@ def large(
 def _in_bands(g: Any) -> Any:
     scaled = g.astype(np.float64)
     for axis, length in enumerate(g.shape):
-        if length >= 4 * BANDS:
+        if length >= SIDE:
             factors = MAGNITUDES[BANDS * np.arange(length) // length] ** (1 / g.ndim)
             scaled = scaled * factors.reshape(-1, *[1] * (g.ndim - 1 - axis))
     return scaled.astype(g.dtype)
@@ -80,7 +83,7 @@ def elementwise(recipes: Recipes, *options: dict[str, Any]) -> Iterator[Case]:
     """For a rule that steps each element on its own."""
     yield large(recipes, "block-edges", "tail-skipped", _vectors(BLOCKS), steps=3)
     yield large(recipes, "chunk-edges", "chunk-tail-skipped", _vectors(CHUNKS))
-    yield large(recipes, "million", "long-tensor-cut-off", [(0, MILLION)])
+    yield large(recipes, "million", "long-tensor-cut-off", [(0, MILLION)], [(2 * ENTRIES,)])
     yield large(
         recipes, "millions", "chunk-tail-skipped", _vectors(LONG), steps=1, omitted=["state"]
     )
@@ -141,7 +144,7 @@ def whole_tensors(recipes: Recipes, *options: dict[str, Any]) -> Iterator[Case]:
     """For a rule whose step sums over a matrix. Each tensor needs a pattern of its own."""
 
     def matrices(name: str, catches: str, shapes: Sequence[Shape], **settings: Any) -> Case:
-        patterns = [tuple(16 if length > 16 else length for length in shape) for shape in shapes]
+        patterns = [tuple(min(length, SIDE) for length in shape) for shape in shapes]
         return large(recipes, name, catches, list(enumerate(shapes)), patterns, **settings)
 
     for rows, columns in TILED:
@@ -195,5 +198,5 @@ def clipped(recipes: Recipes) -> Iterator[Case]:
     ):
         clipping = refopt.Clipping(**limits, skip_nonfinite=False)
         tensors = [(number, (length,)) for number, length in enumerate(lengths)]
-        patterns = [(min(length, ENTRIES),) for length in lengths]
+        patterns = [(min(length, 2 * ENTRIES),) for length in lengths]
         yield large(recipes, name, "chunk-tail-skipped", tensors, patterns, 1, clipping=clipping)

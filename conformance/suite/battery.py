@@ -15,7 +15,6 @@ from conformance.suite.recipes import Recipes, option_names
 from refopt.arrays import Shape
 
 RANKS: list[Shape] = [(), (3,), (3, 2), (2, 3, 2), (2, 3, 1, 2)]
-LENGTHS = [1, 2, 7, 8, 9, 10, 11, 12, 13, 14, 15, 16, 17, 31, 33, 65]
 
 
 def trajectories(recipes: Recipes, prefix: str = "") -> Iterator[Case]:
@@ -36,17 +35,18 @@ def trajectories(recipes: Recipes, prefix: str = "") -> Iterator[Case]:
 
 def lifecycle(recipes: Recipes) -> Iterator[Case]:
     """Late steps, memory layouts, several parameters, saving and loading, and dialects."""
+    small = crossed.SHAPE if recipes.kind(**recipes.exaggerated).elementwise else recipes.shape
     for t in (2, 1000, 100_000):
         yield recipes.case(f"step-{t}", "state-dropped", t=t)
     yield recipes.case("transposed-parameter", "parameter-layout", transposed="parameters", steps=2)
     yield recipes.case("transposed-gradient", "gradient-layout", transposed="gradients", steps=2)
     yield recipes.case(
-        "late-parameter", "missing-gradient-as-zero", shapes=[recipes.shape] * 3, steps=5, joins=3
+        "late-parameter", "missing-gradient-as-zero", shapes=[small] * 3, steps=5, joins=3
     )
     paused = recipes.case(
         "paused-parameter",
         "missing-gradient-as-zero",
-        shapes=[recipes.shape] * 3,
+        shapes=[small] * 3,
         steps=5,
         needs=["missing-gradient"],
     )
@@ -58,7 +58,7 @@ def lifecycle(recipes: Recipes) -> Iterator[Case]:
         case = recipes.case(
             f"like-{dialect}",
             "state-dropped",
-            shapes=[recipes.shape] * 2,
+            shapes=[small] * 2,
             steps=12,
             joins=3,
             needs=[f"like-{dialect}"],
@@ -69,12 +69,20 @@ def lifecycle(recipes: Recipes) -> Iterator[Case]:
 def shapes_and_dtypes(recipes: Recipes, matrices: bool = False) -> Iterator[Case]:
     """Sizes, ranks, magnitudes and 16-bit types, for a rule that takes any tensor."""
     sizes: list[Shape] = [(1, n) if matrices else (n,) for n in (1, 7, 16, 33)]
-    bulk = (7, 73) if matrices else (515,)
+    bulk, pattern = ((7, 73), (7, at_scale.SIDE)) if matrices else ((515,), (at_scale.ENTRIES,))
     decades = np.array([0, 1e-30, -1e-12, 1e-8, -1e-6, 1e-4, -1e-2, 1, -1e3, 1e9])
     as_shape = (2, -1) if matrices else (-1,)
     yield recipes.case("sizes", "tail-skipped", shapes=sizes, steps=2, omitted=["state"])
     yield recipes.case("ranks", "gradient-sign", shapes=RANKS, steps=2, needs=["any-rank"])
-    yield recipes.case("large", "tail-skipped blocks-skipped", shapes=[bulk], omitted=["state"])
+    yield at_scale.large(
+        recipes,
+        "large",
+        "tail-skipped blocks-skipped",
+        [(0, bulk)],
+        [pattern],
+        1,
+        omitted=["state"],
+    )
     yield recipes.case(
         "magnitudes",
         "gradient-sign",
@@ -101,13 +109,10 @@ def shapes_and_dtypes(recipes: Recipes, matrices: bool = False) -> Iterator[Case
     )
 
 
-def many_tensors(recipes: Recipes, unequal: Sequence[Shape], prefix: str = "") -> Iterator[Case]:
+def many_equal_tensors(recipes: Recipes, shape: Shape, prefix: str = "") -> Case:
     """More tensors than one kernel takes, for implementations that step several at once."""
-    for name, catches, shapes in (
-        ("many-equal-tensors", "later-tensors-skipped tensors-swapped", [unequal[4]] * 14),
-        ("many-unequal-tensors", "later-tensors-skipped", unequal),
-    ):
-        yield recipes.case(prefix + name, catches, shapes=shapes, steps=2, omitted=["state"])
+    name, catches = f"{prefix}many-equal-tensors", "later-tensors-skipped tensors-swapped"
+    return recipes.case(name, catches, shapes=[shape] * 14, steps=2, omitted=["state"])
 
 
 def noisy_runs(
@@ -156,7 +161,8 @@ def standard(recipes: Recipes, *options: dict[str, Any], matrices: bool = False)
         *crossed.cases(recipes, *options),
         *in_practice.maximizing(recipes, *options),
     ]
-    cases += many_tensors(recipes, [(1, n) if matrices else (n,) for n in LENGTHS])
+    # Many unequal tensors are among the cases at scale.
+    cases.append(many_equal_tensors(recipes, (1, 9) if matrices else (9,)))
     # One shape comes twice, for implementations that batch equal shapes.
     shapes, everything = (
         [*RANKS, RANKS[2]],

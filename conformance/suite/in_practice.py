@@ -9,7 +9,7 @@ import numpy as np
 
 import refopt
 from conformance.protocol.case import Case
-from conformance.suite.at_scale import large, singly
+from conformance.suite.at_scale import ENTRIES, large, singly
 from conformance.suite.recipes import Recipes, generator, option_names, ordinary
 from refopt.arrays import Shape
 
@@ -93,7 +93,9 @@ def layouts(recipes: Recipes) -> Iterator[Case]:
         if not recipes.kind.POINTWISE:
             small = (3, 2, 2, 4) if len(shape) > 2 else (5, 7)
             return recipes.case(name, catches, shapes=[small], steps=2, needs=needs, **settings)
-        return large(recipes, name, catches, [(0, shape)], needs=needs, **settings)
+        return large(
+            recipes, name, catches, [(0, shape)], [(ENTRIES // 2,)], needs=needs, **settings
+        )
 
     filters, matrix = (24, 20, 3, 5), (70, 61)
     for layout, shape, roles, catches in (

@@ -148,7 +148,8 @@ class Wrapper(Target):
                     return False
                 return True
 
-            features = (self.FEATURES | arguments.keys()) - self.without.get(name, set())
+            forms = {"cautious-rescaled"} if "cautious" in arguments else set()
+            features = (self.FEATURES | arguments.keys() | forms) - self.without.get(name, set())
             plain, both = (probe_request(rule, arguments, [MATRIX, s]) for s in (MATRIX, VECTOR))
             group = {"parameters": ["w1"], "lr_scale": 0.5, "settings": {}}
             # Muon is defined for matrices, and a constructor need not take groups.
