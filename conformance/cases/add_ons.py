@@ -174,7 +174,7 @@ def _ema(r: Recipes) -> Case:
 
 def _together(r: Recipes) -> Iterator[Case]:
     """The order of the add-ons shows only where they meet."""
-    every = {"cautious": True, "cautious_decay": True} | DECAY | LOOKAHEAD | EMA
+    every: dict[str, Any] = {"cautious": True, "cautious_decay": True} | DECAY | LOOKAHEAD | EMA
     climbing = r.case("add-ons-maximize", "maximize-ignored", steps=7, **every)
     yield with_feature(climbing, "maximize", maximize=True)
     yield r.case("add-ons-reloaded", "state-lost-on-load", steps=7, reloads=4, **every)

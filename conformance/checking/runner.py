@@ -20,15 +20,25 @@ from conformance.targets.target import CannotRunError, Target, UnsupportedError
 from refopt.validation import choose
 
 
-def select(patterns: Sequence[str] = (), dtype: str | None = None) -> list[Case]:
-    """The golden cases of a dtype whose ids fit a pattern. One without * may match any part."""
+def select(
+    patterns: Sequence[str] = (), dtype: str | None = None, among: Sequence[Case] | None = None
+) -> list[Case]:
+    """The cases of a dtype whose ids fit a pattern. One without * may match any part.
+
+    They are the golden ones, unless others are given as `among`.
+    """
     globs = [pattern.lower() if "*" in pattern else f"*{pattern.lower()}*" for pattern in patterns]
     return [
         case
-        for case in records.read()
+        for case in (records.read() if among is None else among)
         if (dtype is None or (dtype == case.dtype and "mixed-dtypes" not in case.needs))
         and any(fnmatch.fnmatchcase(case.id, glob) for glob in globs or ["*"])
     ]
+
+
+def sample_for(target: Target, cases: Sequence[Case]) -> list[Case]:
+    """The cases that concern a target, and of those only its sample if it has one."""
+    return cases_for(target, select([*target.sample], among=cases))
 
 
 def cases_for(target: Target, cases: Sequence[Case]) -> list[Case]:

@@ -3,7 +3,9 @@
 import contextlib
 import shlex
 from argparse import Namespace
-from functools import partial
+from collections import defaultdict
+from contextlib import AbstractContextManager
+from functools import cache, partial
 
 from rich.console import Console
 
@@ -11,10 +13,13 @@ from conformance.checking import runner
 from conformance.checking.diagnosis import diagnose
 from conformance.checking.experiments import Bench
 from conformance.checking.parallel import check_in_parallel
-from conformance.commands.shared import targets_of, with_progress
+from conformance.commands.shared import recipes_of_own_rules, targets_of, with_progress
+from conformance.protocol.case import Case
 from conformance.reports import files, terminal
 from conformance.reports.report import Report
-from conformance.targets.target import CannotRunError
+from conformance.suite import twins
+from conformance.targets.source import load_rules
+from conformance.targets.target import CannotRunError, Target
 
 
 def run(arguments: Namespace, console: Console) -> int:
@@ -32,14 +37,13 @@ def run(arguments: Namespace, console: Console) -> int:
         else {}
     )
     minimum = _percentage(arguments.min_coverage)
-    cases = runner.select(arguments.cases, arguments.dtype)
     with targets_of(arguments) as targets:
-        work = []
-        for number, target in enumerate(targets):
-            own = runner.select([*target.sample]) if target.sample else cases
-            work += [(number, case) for case in runner.cases_for(target, own)]
+        cases = _cases(arguments, console)
+        work = [
+            (i, c) for i, target in enumerate(targets) for c in runner.sample_for(target, cases)
+        ]
         if targets[0].compiles_slowly:
-            done = check_in_parallel(partial(targets_of, arguments), work)
+            done = check_in_parallel(partial(_targets_in_worker, _without_classes(arguments)), work)
             results = [r for _, r in sorted(with_progress(done, "Checking", len(work)))]
         else:
             results = [runner.check_case(targets[i], c) for i, c in with_progress(work, "Checking")]
@@ -53,6 +57,38 @@ def run(arguments: Namespace, console: Console) -> int:
     return report.exit_status
 
 
+def _cases(arguments: Namespace, console: Console) -> list[Case]:
+    """The golden cases that were selected, or with --rules those of the user's rules."""
+    if not arguments.rules:
+        return runner.select(arguments.cases, arguments.dtype)
+    recipes = runner.select(
+        arguments.cases, arguments.dtype, recipes_of_own_rules(arguments, console)
+    )
+    cases, left_out = [], defaultdict(list)
+    for recipe in with_progress(recipes, "Running the twins"):
+        try:
+            cases.append(twins.filled(recipe))
+        except twins.NoCaseError as error:
+            left_out[str(error)].append(recipe.id)
+    for reason, ids in left_out.items():
+        console.print(f"Not checked: {', '.join(ids)}, since {reason}.")
+    return cases
+
+
+def _without_classes(arguments: Namespace) -> Namespace:
+    """A worker could not unpickle a class of a file that it has not loaded."""
+    return Namespace(**vars(arguments) | {"own_rules": []})
+
+
+_load_rules_once = cache(load_rules)
+
+
+def _targets_in_worker(arguments: Namespace) -> AbstractContextManager[list[Target]]:
+    if arguments.rules:
+        _load_rules_once(arguments.rules)
+    return targets_of(arguments)
+
+
 def _percentage(text: str) -> float:
     """The value of --min-coverage. A bare 0.8 is refused, since it would let anything pass."""
     with contextlib.suppress(ValueError):
@@ -64,7 +100,8 @@ def _percentage(text: str) -> float:
 
 def _target_options(arguments: Namespace) -> str:
     """The options that say which target is meant and how it is judged, as they are typed."""
-    given = {name: getattr(arguments, name) for name in ("exec", "device", "like", "declare")}
+    names = ("exec", "device", "like", "declare", "rules")
+    given = {name: getattr(arguments, name) for name in names}
     if arguments.exec is None:
         given = {"target": arguments.target or "mlx_backend"} | given
     pairs = ((f"--{name}", str(value)) for name, value in given.items() if value)

@@ -13,16 +13,17 @@ from rich.table import Table
 
 import refopt
 from conformance.explain.tracing import Trace, equations, idea, traced_step
+from conformance.suite.twins import check_has_twin
 from conformance.targets.target import CannotRunError
+from refopt import registry
 from refopt.arrays import Array
-from refopt.registry import rule_named
 from refopt.validation import choose
 
 MAX_STEPS = 10_000
 
 
 def run(arguments: Namespace, console: Console) -> int:
-    kind = rule_named(arguments.rule.replace("-", "").replace("_", ""))
+    kind = _rule_named(arguments.rule)
     settings: dict[str, Any] = {"learning_rate": 0.1} | (
         {"manifold": refopt.Sphere()} if hasattr(kind, "manifold") else {}
     )
@@ -47,7 +48,8 @@ def run(arguments: Namespace, console: Console) -> int:
     gradients = (gradients + gradients[-1:] * count)[:count]
     traces = {name: _traces(rule, default_x, gradients) for name, rule in rules.items()}
     console.print(kind.__name__, style="bold")
-    console.print(" ".join(idea(kind)[:-1]), "\n\n", idea(kind)[-1], "\n", sep="")
+    for paragraph in idea(kind):
+        console.print(paragraph, end="\n\n")
     console.print(Padding(equations(kind), (0, 0, 1, 2), expand=False))
     for name, rule in rules.items():
         shown = {k: v for k, v in rule.non_defaults().items() if k != "dialect"}
@@ -62,6 +64,14 @@ def run(arguments: Namespace, console: Console) -> int:
     if len(rules) > 1 and not parted:
         console.print("They agree on these steps.")
     return 0
+
+
+def _rule_named(name: str) -> type[refopt.Rule[Any]]:
+    """Both rms-prop and rms_prop are RMSprop, though a user's rule may have an underscore."""
+    is_known = name.lower() in map(str.lower, registry.rules())
+    kind = registry.rule_named(name if is_known else name.replace("-", "").replace("_", ""))
+    check_has_twin(kind)
+    return kind
 
 
 def _setting(kind: type[refopt.Rule[Any]], text: str) -> tuple[str, Any]:

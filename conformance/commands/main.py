@@ -27,6 +27,7 @@ def parser() -> argparse.ArgumentParser:
     check.epilog = "Exit status: 0 if nothing failed, 1 if something did, 2 if nothing was checked."
     _add_target(check, required=False)
     _add_selection(check)
+    _add_rules(check, "check the rules that this file registers, each against its twin in NumPy")
     check.add_argument(
         "--expect-failures",
         type=Path,
@@ -52,6 +53,7 @@ def parser() -> argparse.ArgumentParser:
     show.add_argument("case", metavar="CASE", help="an id, such as adam/first-step")
     _add_target(show, required=False)
     _add_declarations(show)
+    _add_rules(show, "the case is one of a rule that this file registers")
     show.add_argument("--full", action="store_true", help="print every step and element")
 
     identify = command("identify", "Find an implementation's declarations from its outputs")
@@ -75,6 +77,7 @@ def parser() -> argparse.ArgumentParser:
 
     explain = command("explain", "Print a rule's equations and work a few steps")
     explain.add_argument("rule")
+    _add_rules(explain, "the rule is one that this file registers")
     explain.add_argument(
         "settings",
         nargs="*",
@@ -129,6 +132,10 @@ def _add_target(command: argparse.ArgumentParser, required: bool) -> None:
     )
 
 
+def _add_rules(command: argparse.ArgumentParser, meaning: str) -> None:
+    command.add_argument("--rules", type=Path, metavar="FILE.py", help=meaning)
+
+
 def _add_declarations(command: argparse.ArgumentParser) -> None:
     command.add_argument("--like", metavar="DIALECT", help="expect this library's mathematics")
     command.add_argument(
@@ -173,11 +180,13 @@ def _run(argv: Sequence[str] | None) -> int:
     from rich.console import Console
 
     from conformance.reports.terminal import printable
+    from conformance.targets.source import rules_of
     from conformance.targets.target import CannotRunError
 
     try:
         command = importlib.import_module(f"conformance.commands.{arguments.command}")
-        return command.run(arguments, Console(highlight=False, markup=False, emoji=False))
+        with rules_of(getattr(arguments, "rules", None)) as arguments.own_rules:
+            return command.run(arguments, Console(highlight=False, markup=False, emoji=False))
     except (CannotRunError, ValueError, TypeError, OSError) as error:
         print(printable(f"refopt {arguments.command}: {error}"), file=sys.stderr)
         return 2

@@ -1,4 +1,4 @@
-"""What several commands need: their targets, and a progress bar."""
+"""What several commands need: their targets, the cases of --rules, and a progress bar."""
 
 from argparse import Namespace
 from collections.abc import Iterable, Iterator
@@ -8,10 +8,12 @@ from typing import TypeVar
 from rich.console import Console
 from rich.progress import track
 
+from conformance.protocol.case import Case
 from conformance.protocol.declaring import Declared, named_subjects
+from conformance.suite import twins
 from conformance.targets import open_targets
 from conformance.targets.process import ProcessTarget
-from conformance.targets.target import Target
+from conformance.targets.target import CannotRunError, Target
 
 T = TypeVar("T")
 
@@ -43,6 +45,21 @@ def targets_of(arguments: Namespace) -> Iterator[list[Target]]:
     finally:
         for target in targets:
             target.close()
+
+
+def recipes_of_own_rules(arguments: Namespace, console: Console) -> list[Case]:
+    """Those of the rules in --rules. A rule without a twin is an error only if all are so."""
+    recipes, reasons = [], []
+    for rule in arguments.own_rules:
+        try:
+            recipes += twins.recipes_of(rule)
+        except twins.NoCaseError as error:
+            reasons.append(str(error))
+    if not recipes:
+        raise CannotRunError(reasons[0])
+    for reason in reasons:
+        console.print(f"Not checked: {reason}.")
+    return recipes
 
 
 def declared_in(arguments: Namespace) -> list[Declared]:

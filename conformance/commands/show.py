@@ -7,18 +7,22 @@ from rich.console import Console
 
 from conformance.checking import runner
 from conformance.checking.experiments import Bench
-from conformance.commands.shared import declared_in, targets_of
+from conformance.commands.shared import declared_in, recipes_of_own_rules, targets_of
 from conformance.protocol.case import Case
 from conformance.protocol.judge import Result
 from conformance.reports import details
 from conformance.reports.terminal import show_sections
+from conformance.suite import twins
 from conformance.targets.target import Target
 
 SUGGESTIONS = 5
 
 
 def run(arguments: Namespace, console: Console) -> int:
-    case = _case_named(arguments.case)
+    if arguments.rules:
+        case = twins.filled(_case_named(arguments.case, recipes_of_own_rules(arguments, console)))
+    else:
+        case = _case_named(arguments.case, runner.select())
     if arguments.target is None and arguments.exec is None:
         if arguments.device or declared_in(arguments):
             raise ValueError("--device, --like and --declare are about a target: add --target")
@@ -39,8 +43,8 @@ def run(arguments: Namespace, console: Console) -> int:
     return int(any(result.status == "failed" for result in results)) if checked else 2
 
 
-def _case_named(name: str) -> Case:
-    known, id = {case.id: case for case in runner.select()}, name.strip().lower()
+def _case_named(name: str, cases: list[Case]) -> Case:
+    known, id = {case.id: case for case in cases}, name.strip().lower()
     if id in known:
         return known[id]
     close = [other for other in known if id in other] or difflib.get_close_matches(id, known)

@@ -42,10 +42,16 @@ def traced_step(rule: refopt.Rule[Any], x: Array, g: Array, state: Any) -> tuple
 
 def equations(kind: type[refopt.Rule[Any]]) -> str:
     """The rule's equations, which stand in the docstring of its `step`."""
-    return inspect.getdoc(kind.step) or ""
+    return inspect.cleandoc(kind.step.__doc__ or "Its step has no docstring with equations.")
 
 
 def idea(kind: type[refopt.Rule[Any]]) -> list[str]:
-    """The paragraphs at the top of the rule's file. The last names the paper."""
-    text = inspect.getdoc(inspect.getmodule(kind)) or ""
-    return [" ".join(paragraph.split()) for paragraph in text.split("\n\n")]
+    """The text at the top of the rule's file, and the paper. For a user's rule, its docstring."""
+    if kind.__module__.startswith("refopt."):
+        *body, paper = (inspect.getdoc(inspect.getmodule(kind)) or "").split("\n\n")
+        paragraphs = [" ".join(body), paper]
+    else:
+        paragraphs = inspect.cleandoc(kind.__doc__ or "").partition("Args:")[0].split("\n\n")
+    # A dataclass without a docstring is given its signature as one.
+    written = (text for text in paragraphs if text and not text.startswith(f"{kind.__name__}("))
+    return [" ".join(text.split()) for text in written]

@@ -12,7 +12,7 @@ from conformance.protocol.declaration import OWN_DIALECT, PRECISIONS, QUANTIZED_
 from conformance.protocol.requests import ADD_ONS
 from refopt import RotaryEncoding
 from refopt.registry import rules
-from refopt.validation import choose, conform
+from refopt.validation import choose, conform, field_types
 
 # The path of a TOML file, what such a file holds, or one Declaration for every rule.
 Declared = str | PathLike[str] | Mapping[str, Any] | Declaration
@@ -43,10 +43,9 @@ def declarable_settings(subject: str) -> dict[str, Any]:
     if subject == "Rotary":
         fields = dataclasses.fields(RotaryEncoding)
         return {field.name: field.type for field in fields if get_origin(field.type) is Literal}
-    fields = dataclasses.fields(rules()[subject])
-    return {
-        field.name: field.type for field in fields if field.name not in {*UNDECLARABLE, *ADD_ONS}
-    }
+    rule: Any = rules()[subject]
+    types = field_types(rule)
+    return {name: kind for name, kind in types.items() if name not in {*UNDECLARABLE, *ADD_ONS}}
 
 
 def switches(subject: str) -> dict[str, tuple[Any, ...]]:

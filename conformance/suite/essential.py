@@ -26,7 +26,11 @@ PATTERN, MILLION = (8, 16), (130, 8100)
 
 
 def essential(
-    recipes: Recipes, *options: dict[str, Any], matrices: bool = False, shapes: Sequence[Shape] = ()
+    recipes: Recipes,
+    *options: dict[str, Any],
+    matrices: bool = False,
+    shapes: Sequence[Shape] = (),
+    bulk: Shape = MILLION,
 ) -> list[Case]:
     """The cases for a rule with any kind of state.
 
@@ -35,6 +39,7 @@ def essential(
         matrices: The rule is defined for matrices, so a target need not take vectors.
         shapes: For a rule whose step is ambiguous on some shapes, a few on which it is not. No
             case then has any shape but these and the one of the recipes.
+        bulk: The shape of the one large matrix, which a rule gets if its state can be spread.
     """
     rule = recipes.kind(**recipes.exaggerated)
     small = min(shapes, key=math.prod, default=SMALL)
@@ -46,14 +51,13 @@ def essential(
         *_tensors(recipes, small, unequal, ranks),
         *_changes(recipes, small),
     ]
-    for chosen in ({}, *options):
-        name = option_names(["rough", *chosen])
+    names = [option_names(["rough", *chosen]) for chosen in ({}, *options)]
+    for name, chosen in zip(names, ({}, *options), strict=True):
+        if names.count(name) > 1:
+            name = option_names([name, *(str(value).lower() for value in chosen.values())])
         cases.append(recipes.case(name, "zero-rate-skipped", steps=6, rough=True, **chosen))
     if not shapes and can_spread(rule, PATTERN):
-        tensors = [(0, MILLION)]
-        cases.append(
-            at_scale.large(recipes, "million", "long-tensor-cut-off", tensors, [PATTERN], 1)
-        )
+        cases.append(_large(recipes, bulk))
     if recipes.kind.point_to_evaluate is not refopt.Rule.point_to_evaluate:
         cases.append(recipes.case("evaluation", "evaluation-ignored", steps=6, evaluates=True))
     table = (6, *recipes.shape[1:])
@@ -69,6 +73,12 @@ def _allows(check: Callable[..., None], *arguments: Any) -> bool:
     except (TypeError, ValueError):
         return False
     return True
+
+
+def _large(recipes: Recipes, shape: Shape) -> Case:
+    if math.prod(shape) > 2**20:
+        return at_scale.large(recipes, "million", "long-tensor-cut-off", [(0, shape)], [PATTERN], 1)
+    return at_scale.large(recipes, "large", "last-tile-skipped", [(0, shape)], [PATTERN], 1)
 
 
 def _runs(recipes: Recipes, small: Shape) -> Iterator[Case]:

@@ -20,24 +20,20 @@ from conformance.targets.target import CannotRunError, Target
 from mlx_backend.kernels.device import SIMULATOR, Device, acting_as, current
 from mlx_backend.kernels.dtypes import from_numpy, to_numpy
 from mlx_backend.kernels.launchers import compiler
+from mlx_backend.optimizers.base import optimizer_of
 from refopt.arrays import Array
 from refopt.registry import rules
 
 # These must be right however coarsely a GPU multiplies matrices, so they get its default.
 EXACT_MAPS = {f"manifold.{name}" for name in ("project", "exp", "log", "distance")}
-# One run of each rule.
-SAMPLE = [
-    "*/sphere/trajectory",
-    "*grad/*/trajectory",
-    *(f"{r.lower()}/trajectory" for r in rules()),
-    "twiddle/adam/trajectory",
-]
+# With each rule's own trajectory, these make one run of every rule.
+ON_MANIFOLDS = ["*/sphere/trajectory", "*grad/*/trajectory", "twiddle/adam/trajectory"]
 
 
 class BackendRun(Run):
     def __init__(self, request: Request, compiled: bool) -> None:
         super().__init__(request)
-        self.compiled = compiled
+        self.compiled, self.steps_taken = compiled, 0
         self.buffers: dict[str, mx.array] = {}
         self.parameters = {
             path: self.laid_out("parameters", x, from_numpy)
@@ -57,7 +53,8 @@ class BackendRun(Run):
     def build(self) -> None:
         spec = requests.optimizer_of(self.request)
         settings = spec.rule.settings() | (self.request["clipping"] or {}) | {"groups": spec.groups}
-        optimizer = self.optimizer = getattr(mlx_backend, self.request["rule"])(**settings)
+        optimizer: Any = optimizer_of(type(spec.rule))(**settings)
+        self.optimizer = optimizer
 
         def apply(gradients: dict[str, Any], parameters: dict[str, mx.array]) -> Any:
             # `mx.compile` passes only plain trees, so a RowGradient comes in parts.
@@ -75,7 +72,10 @@ class BackendRun(Run):
                 given[path] = self.buffers.setdefault(path, mx.zeros_like(g))
                 given[path][...] = g
         gradients = {k: g if isinstance(g, mx.array) else vars(g) for k, g in given.items()}
+        if self.compiled and self.steps_taken % 2:  # a step must be right with a plan and without
+            self.optimizer.plan_step()
         self.parameters |= self.apply(gradients, self.parameters)
+        self.steps_taken += 1
         return {path: to_numpy(g) for path, g in given.items() if isinstance(g, mx.array)}
 
     def saved(self) -> Any:
@@ -133,14 +133,14 @@ class BackendTarget(Target):
     def hasten(self) -> None:
         """On a Linux CPU, MLX has g++ compile each kernel that it fuses, in half a second."""
         if self.compiles_slowly and self.compiled:
-            self.sample = SAMPLE
+            self.sample = [*ON_MANIFOLDS, *(f"{name.lower()}/trajectory" for name in rules())]
             self.version += ", one run of each rule (--thorough runs all cases)"
         elif self.compiles_slowly and self.kernels.launcher is not SIMULATOR:
             self.fuses = False
             self.version += "; other graphs run unfused (--thorough fuses them)"
 
     def lacks(self, case: Case) -> list[str]:
-        return [need for need in case.needs if need in ("float64",)]
+        return [need for need in case.needs if need == "float64"]
 
     def run(self, request: Request) -> Reply:
         products = nullcontext() if request.get("function") in EXACT_MAPS else full_products()

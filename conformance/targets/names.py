@@ -30,6 +30,9 @@ def _rule_among_words(name: str) -> str | None:
     words = [word.lower() for word in WORD.findall(name)]
     spans = [(i, j) for i in range(len(words)) for j in range(i + 1, len(words) + 1)]
     for rule in sorted(rules(), key=len, reverse=True):
+        parts = {part.lower() for part in WORD.findall(rule)}
+        if len(parts) > 2 and parts <= set(words):  # in any order, as in AdamWScheduleFree
+            return rule
         for i, j in spans:
             if "".join(words[i:j]) == rule.lower():
                 # One more letter makes another rule, as in NAdam or AdamP.

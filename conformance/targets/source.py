@@ -2,10 +2,15 @@
 
 import sys
 import traceback
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from types import ModuleType
+from typing import Any
 
 from conformance.targets.target import CannotRunError
+from refopt.registry import rules, unregister
+from refopt.rule import Rule
 
 
 def load_file(path: Path) -> ModuleType:
@@ -21,6 +26,26 @@ def load_file(path: Path) -> ModuleType:
     except (Exception, SystemExit) as error:
         raise CannotRunError(f"cannot load {path}: {located(error, str(path))}") from None
     return module
+
+
+def load_rules(path: Path) -> list[type[Rule[Any]]]:
+    """Run the file, and return the rules that it has registered."""
+    before = rules()
+    load_file(path)
+    if found := [kind for name, kind in rules().items() if name not in before]:
+        return found
+    raise CannotRunError(f"{path} registers no rule: decorate yours with mlx_backend.register")
+
+
+@contextmanager
+def rules_of(path: Path | None) -> Iterator[list[type[Rule[Any]]]]:
+    """A block in which the rules of this file, if there is one, are registered."""
+    before = rules()
+    try:
+        yield load_rules(path) if path else []
+    finally:
+        for name in rules().keys() - before.keys() if path else ():
+            unregister(name)
 
 
 def located(error: BaseException, file: str) -> str:

@@ -24,6 +24,7 @@ Keywords = Callable[[Request], dict[str, Any]]
 # What can be asked of any optimizer in a library whose arrays have strides and can be written to.
 WITH_VIEWS = {"any-rank", "reload", "missing-gradient", "groups", "empty-tensor", "mixed-dtypes"}
 WITH_VIEWS |= {"layout", "reused-gradients"}
+FOR_MATRICES = {"Muon", "NorMuon", "Shampoo", "SOAP"}
 MATRIX, VECTOR = (8, 16), (24,)
 
 
@@ -152,8 +153,8 @@ class Wrapper(Target):
             features = (self.FEATURES | arguments.keys() | forms) - self.without.get(name, set())
             plain, both = (probe_request(rule, arguments, [MATRIX, s]) for s in (MATRIX, VECTOR))
             group = {"parameters": ["w1"], "lr_scale": 0.5, "settings": {}}
-            # Muon is defined for matrices, and a constructor need not take groups.
-            optional = {"any-rank": both} if name == "Muon" else {}
+            # A class need not take vectors if its rule is for matrices, nor take groups.
+            optional = {"any-rank": both} if name in FOR_MATRICES else {}
             optional |= {"groups": plain | {"groups": [group]}} if "groups" in features else {}
             if runs(plain):
                 features -= {feature for feature, trial in optional.items() if not runs(trial)}

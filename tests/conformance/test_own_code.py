@@ -5,6 +5,7 @@ from pathlib import Path
 
 import mlx.core as mx
 import mlx.optimizers
+import numpy as np
 import pytest
 
 from conformance.checking import runner
@@ -15,6 +16,7 @@ from conformance.targets.mlx_optimizers import MLXTarget
 from conformance.targets.names import rule_in_name
 from conformance.targets.reference import ReferenceTarget
 from conformance.targets.target import CannotRunError
+from refopt.registry import rules
 from tests.conformance import textbook
 from tests.support import command
 
@@ -95,7 +97,9 @@ def test_a_class_is_named_on_the_command_line(tmp_path, capsys):
     [
         *[("FusedAdamW", "AdamW"), ("AdamW8bit", "AdamW"), ("DeepSpeedCPUAdam", "Adam")],
         *[("RMSpropTF", "RMSprop"), ("Adadelta", "AdaDelta"), ("my_sgd_kernel", "SGD")],
-        *[("NAdam", None), ("Nadam", None), ("AdamP", None), ("SGDW", None), ("Million", None)],
+        *[(f"Fused{rule}8bit", rule) for rule in rules() if rule[1].islower()],
+        *[(rule, rule) for rule in rules()],
+        *[("QAdam", None), ("Qadam", None), ("AdamP", None), ("SGDW", None), ("Million", None)],
     ],
 )
 def test_the_rule_is_told_from_a_name(name, rule):
@@ -104,6 +108,28 @@ def test_the_rule_is_told_from_a_name(name, rule):
     else:
         with pytest.raises(CannotRunError, match="does not tell"):
             rule_in_name(type(name, (), {}))
+
+
+def test_an_argument_with_the_name_of_an_add_on_is_left_alone():
+    def lion(x, g, state, lr, betas, ema=1.0, cautious="never", lookahead=-1):
+        direction = np.sign(betas[0] * state["exp_avg"] + (1 - betas[0]) * g)
+        state["exp_avg"] = betas[1] * state["exp_avg"] + (1 - betas[1]) * g
+        return x + lookahead * ema * lr * direction * (cautious == "never")
+
+    ids = "lion/trajectory", "lion/cautious-rescaled"
+    assert statuses(FunctionTarget(lion), *ids) == ["passed", "unsupported"]
+
+
+def test_a_declared_argument_gets_an_add_on():
+    def lion(x, g, state, lr, betas, weight_decay, caution):
+        move = -lr * np.sign(betas[0] * state["exp_avg"] + (1 - betas[0]) * g)
+        state["exp_avg"] = betas[1] * state["exp_avg"] + (1 - betas[1]) * g
+        mask = (move * g <= 0) & (g != 0) if caution else np.ones_like(g)
+        return x * (1 - lr * weight_decay) + move * mask / (max(mask.mean(), 1e-3))
+
+    target = FunctionTarget(lion, declarations={"Lion": {"arguments": {"cautious": "caution"}}})
+    ids = "lion/trajectory", "lion/cautious-rescaled", "lion/cautious", "lion/cautious-decay"
+    assert statuses(target, *ids) == ["passed", "passed", "failed", "unsupported"]
 
 
 class Forwarding(mlx.optimizers.Adam):
