@@ -19,7 +19,8 @@ def run_page(page):
         if name:
             Path(name).write_text(code)
         if language == "python":
-            exec(code, namespace)
+            if f"--rules {name}" not in text or not name:  # or its rules would be registered twice
+                exec(code, namespace)
         elif language == "pycon":
             # A traceback may pass through an earlier block, which doctest knows by its name.
             block = f"{page.name} at character {text.index(code)}"

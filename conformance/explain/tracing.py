@@ -46,10 +46,9 @@ def equations(kind: type[refopt.Rule[Any]]) -> str:
 
 
 def idea(kind: type[refopt.Rule[Any]]) -> list[str]:
-    """The text at the top of the rule's file, and the paper. For a user's rule, its docstring."""
+    """The paragraphs at the top of the rule's file, or those of a user's class."""
     if kind.__module__.startswith("refopt."):
-        *body, paper = (inspect.getdoc(inspect.getmodule(kind)) or "").split("\n\n")
-        paragraphs = [" ".join(body), paper]
+        paragraphs = (inspect.getdoc(inspect.getmodule(kind)) or "").split("\n\n")
     else:
         paragraphs = inspect.cleandoc(kind.__doc__ or "").partition("Args:")[0].split("\n\n")
     # A dataclass without a docstring is given its signature as one.

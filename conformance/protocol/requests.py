@@ -31,7 +31,12 @@ LATER_FEATURES = frozenset(
     | {"centroid", "hyperplane_distance", "pairwise_distance"}
     | {"side", "positions", "longrope", "dynamic", "proportional", "mrope"}
 )
-EVERYTHING = {"*", *LATER_SETTINGS, *ADD_ONS, *LATER_FEATURES}
+# The subject "*" stands for no other rule, unless it has the feature "every-rule".
+FIRST_RULES = frozenset(
+    {"SGD", "Adam", "AdamW", "Adamax", "Adagrad", "AdaDelta", "RMSprop", "Lion", "Adafactor"}
+    | {"Muon", "RiemannianSGD", "RiemannianAdam", "RiemannianAdagrad", "Twiddle"}
+)
+EVERYTHING = {"*", "every-rule", *LATER_SETTINGS, *ADD_ONS, *LATER_FEATURES}
 
 
 def later_settings(subject: str) -> frozenset[str]:

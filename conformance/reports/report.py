@@ -119,7 +119,7 @@ class Report:
         rows = []
         for (name, subject), results in cells.items():
             coverage = Coverage.of(targets[name], results)
-            if coverage.counted and {subject, "*"} & set(targets[name].supports):
+            if coverage.counted and targets[name].claims(subject):
                 is_short = coverage.percent < self.min_coverage
                 diagnosis = diagnoses.get((name, subject))
                 rows.append(Row(name, subject, results, coverage, diagnosis, is_short))

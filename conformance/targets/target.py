@@ -7,7 +7,8 @@ from dataclasses import replace
 from conformance.protocol.case import Case, Reply, Request
 from conformance.protocol.declaration import Declaration
 from conformance.protocol.declaring import OTHERS, Declarations, Declared, read_declarations
-from conformance.protocol.requests import LATER_FEATURES, later_settings
+from conformance.protocol.requests import FIRST_RULES, LATER_FEATURES, later_settings
+from refopt.registry import rules
 
 
 class CannotRunError(Exception):
@@ -30,7 +31,7 @@ class Target:
         sample: Patterns over ids. If `hasten` has set any, the check runs only those cases.
         compiles_slowly: Have `refopt check` spread the subjects over several processes.
         supports: For each subject, such as "Adam", its features. "*" stands for all of either,
-            except the `LATER_SETTINGS` and `LATER_FEATURES`.
+            except those that are younger than protocol 1. See `protocol.requests`.
     """
 
     name: str = "custom"
@@ -86,9 +87,16 @@ class Target:
         """The one that a case is judged by. A case of clipping takes its steps with a rule."""
         return self.declaration(case.request.get("rule", case.subject))
 
+    def claims(self, subject: str) -> bool:
+        """Whether the subject is in `supports`, by its name or as "*"."""
+        supports = self.supports
+        if subject in supports or "*" not in supports:
+            return subject in supports
+        return subject in FIRST_RULES or subject not in rules() or "every-rule" in supports["*"]
+
     def lacks(self, case: Case) -> list[str]:
         """What the case needs and the target has not declared."""
-        if case.subject not in self.supports and "*" not in self.supports:
+        if not self.claims(case.subject):
             return [case.subject]
         missing = [need for need in case.needs if not self.declares(case.subject, need)]
         return [need for need in missing if not self._has_fixed(need, case)]

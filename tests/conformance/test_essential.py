@@ -94,3 +94,10 @@ def test_noise_reaches_sums_that_are_no_ufuncs(total):
         x = np.ones(10_000).view(noise.Noisy)
         spread = np.std([float(total(x, x)) for _ in range(200)])
     assert spread == pytest.approx(100 * 10_000 * 2**-24, rel=0.1)
+
+
+def test_an_adapter_that_declares_every_subject_is_sent_no_later_rule():
+    target, (case,) = ReferenceTarget(), filled("Trusting", "first-step")
+    for supports, status in (({"*": {"*"}}, "unsupported"), ({"Trusting": {"*"}}, "passed")):
+        target.supports = supports
+        assert runner.check_case(target, case).status == status
