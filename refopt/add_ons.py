@@ -25,6 +25,11 @@ def downhill(rule: Any, g: Array) -> Array:
     return -g if rule.maximize else g
 
 
+def scalar_names(rule: Any) -> set[str]:
+    """The state's numbers that belong to a whole parameter. Only a scalar has their shape."""
+    return {name for name, array in rule.blank_state((2, 2)).arrays().items() if not array.ndim}
+
+
 def step_with_add_ons(step: Step[S], rule: Any, x: Array, g: Array, state: S) -> tuple[Array, S]:
     """The rule's own step, made cautious, and then Lookahead and the average.
 
@@ -66,7 +71,7 @@ def cautious_step(step: Step[S], rule: Any, x: Array, g: Array, state: S) -> tup
         arrays: dict[str, Any] = {
             name: np.where(spared, getattr(plain_state, name), array)
             for name, array in new_state.arrays().items()
-            if np.shape(array) == x.shape
+            if np.shape(array) == x.shape and name not in scalar_names(rule)
         }
         new_state = replace(new_state, **arrays)
     if rule.cautious:

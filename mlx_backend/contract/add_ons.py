@@ -10,7 +10,7 @@ from mlx_backend.contract.switches import Switches
 from mlx_backend.contract.update import Coefficients, Scalars, finite_part, update_of
 from mlx_backend.kernels.sums import total
 from mlx_backend.kernels.workarounds import kernel_input
-from refopt.add_ons import LEAST_SHARE
+from refopt.add_ons import LEAST_SHARE, scalar_names
 from refopt.arrays import Kind
 from refopt.registry import state_type
 
@@ -56,7 +56,7 @@ def updated(
     """The new parameter."""
     rule, own = switches.rule, vars(coef)
     start(switches, coef, x, state)
-    x = _cautiously_updated(rule, coef, x, -g if rule.maximize else g, state)
+    x = _cautiously_updated(switches, coef, x, -g if rule.maximize else g, state)
     if rule.lookahead:
         slow = state["slow_weights"]
         is_due = state.step % own["lookahead period"].astype(mx.uint64) == 0
@@ -88,8 +88,9 @@ def _steps_twice(rule: Any) -> bool:
 
 
 def _cautiously_updated(
-    rule: Any, coef: Coefficients, x: mx.array, g: mx.array, state: Moments
+    switches: Switches, coef: Coefficients, x: mx.array, g: mx.array, state: Moments
 ) -> mx.array:
+    rule: Any = switches.rule
     update, before = update_of(type(rule)).update, state.fork()
     new = plain = update(rule, coef, x, g, state)
     if not (rule.cautious or rule.cautious_decay):
@@ -104,7 +105,7 @@ def _cautiously_updated(
         spared = mx.sign(u) * x > 0
         new = mx.where(spared, plain, new)
         for name, array in state.written.items() if before is not state else ():
-            if array.shape == x.shape:
+            if array.shape == x.shape and name not in scalar_names(switches.example):
                 state.put(name, mx.where(spared, before[name], array))
     if rule.cautious:
         mask = mx.where((mx.sign(u) * g > 0) | (g == 0), 0.0, 1.0)
