@@ -74,6 +74,10 @@ class Optimizer(Recordable):
             object.__setattr__(self, "manifolds", tuple(self.manifolds.items()))
         super().__post_init__()
         tree_values.check_settings([self.rule, *(g.rule_beside(self.rule) for g in self.groups)])
+        if self.schedule:
+            following = (g for g in self.groups if "learning_rate" not in g.settings)
+            for rule in (self.rule, *(group.rule_beside(self.rule) for group in following)):
+                rule.check_rate_may_change("learning_rate cannot follow a schedule")
 
     def init(self, parameters: Tree) -> OptimizerState:
         """The state before the first step. A parameter left out here may still join later."""

@@ -56,6 +56,8 @@ class Rule(Configuration, Generic[S]):
     # A promise that `step` treats each element, or each point of a manifold, on its own. It lets
     # the reference take row-sparse gradients and complex parameters. The backend does not read it.
     POINTWISE: ClassVar[bool] = False
+    # Whether the rate only starts the state, so that a schedule for it would be ignored.
+    READS_RATE_ONCE: ClassVar[bool] = False
     # False for a rule that a user has written for the backend alone, and that has no `step`.
     HAS_TWIN: ClassVar[bool] = True
     # Arrays of the parameter's shape that a state may have or lack whatever the settings are.
@@ -151,6 +153,15 @@ class Rule(Configuration, Generic[S]):
     def works_by_row(self, shape: Shape) -> bool:
         """Whether the rows of a parameter of this shape step independently of each other."""
         return self.POINTWISE and self.cautious != "rescaled" and len(shape) > self.coupled_axes
+
+    @classmethod
+    def check_rate_may_change(cls, consequence: str) -> None:
+        """Raise if the rule `READS_RATE_ONCE`."""
+        if cls.READS_RATE_ONCE:
+            raise ValueError(
+                f"{cls.__name__} reads the rate only to start its state, so {consequence}. "
+                "Another rule's rate can vary if either is in a Group with its own learning_rate"
+            )
 
     def check_parameter(self, shape: Shape, dtype: str) -> None:
         """Raise if the rule cannot update a parameter of this shape and dtype."""

@@ -65,7 +65,8 @@ class BackendRun(Run):
         self.apply = mx.compile(apply, inputs=state, outputs=state) if self.compiled else apply
 
     def step(self, learning_rate: float, step: dict[str, Any]) -> dict[str, Array]:
-        self.optimizer.learning_rate = learning_rate
+        if not (self.optimizer.SPEC.READS_RATE_ONCE and self.optimizer.step):
+            self.optimizer.learning_rate = learning_rate
         given = requests.gradients_of(step, lambda g: self.laid_out("gradients", g, from_numpy))
         if self.request.get("reuses_gradients"):
             for path, g in given.items():

@@ -24,7 +24,11 @@ class ReferenceRun(Run):
         }
 
     def step(self, learning_rate: float, step: dict[str, Any]) -> dict[str, Array]:
-        optimizer = replace(self.optimizer, schedule=lambda _: learning_rate)
+        rule = self.optimizer.rule
+        if rule.READS_RATE_ONCE:
+            optimizer = replace(self.optimizer, rule=replace(rule, learning_rate=learning_rate))
+        else:
+            optimizer = replace(self.optimizer, schedule=lambda _: learning_rate)
         gradients = requests.gradients_of(
             step, lambda g: self.laid_out("gradients", g, np.asanyarray)
         )

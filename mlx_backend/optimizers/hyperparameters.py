@@ -34,6 +34,7 @@ from mlx_backend.optimizers.settings import (
     with_number,
     with_plain_zeros,
 )
+from mlx_backend.optimizers.starting_rates import check_rate_is_read
 from mlx_backend.state.entries import Entries, groups_with_velocity
 from mlx_backend.state.store import StateStore
 from mlx_backend.state.switching import switch
@@ -88,6 +89,8 @@ class Hyperparameters:
         for group in (None, *range(len(groups))):
             _check_nesterov(self.store.settings, group)
             _check_lr_scale(self.store.settings, group)
+        for key, source in sources.items():
+            check_rate_is_read(self.store.settings, key, source, start)
         self.varying: dict[Key, Schedule | None] = {}
         self._written_by_traces: set[str] = set()
         self._adopt(sources)
@@ -126,6 +129,7 @@ class Hyperparameters:
         """Change a setting. Only a new switch or a new schedule makes a step trace again."""
         store, schedules = self.store, self.schedules
         sources: Sources = {}
+        check_rate_is_read(store.settings, Key(group, name), value, store.state["step"])
         if (group, name) == RATE[:2]:
             self._set_rate(value)
         else:
