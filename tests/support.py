@@ -1,5 +1,7 @@
 """What several test files need."""
 
+import mlx.core as mx
+import mlx.optimizers
 import numpy as np
 
 import refopt
@@ -11,6 +13,7 @@ from refopt.trees import flatten
 RIEMANNIAN = [name for name, kind in rules().items() if issubclass(kind, RiemannianRule)]
 EUCLIDEAN = [name for name in rules() if name not in (*RIEMANNIAN, "Twiddle")]
 ELEMENTWISE = [name for name in EUCLIDEAN if rules()[name]().elementwise]
+IN_MLX_TOO = [name for name in rules() if hasattr(mlx.optimizers, name)]
 MANIFOLDS = [
     (refopt.Sphere(), (3, 5)),
     (refopt.PoincareBall(c=0.7), (3, 5)),
@@ -23,8 +26,32 @@ MANIFOLDS = [
 
 def settings_for(rule):
     """Settings under which the rule has state to lose."""
-    settings = {"momentum": 0.9} if rule.endswith("SGD") else {}
+    settings = {"momentum": 0.9} if rule in ("SGD", "RiemannianSGD") else {}
     return settings | ({"manifold": refopt.Sphere()} if rule in RIEMANNIAN else {})
+
+
+def rate_for(rule, schedule):
+    """The schedule, or its first value for a rule that takes none."""
+    return float(schedule(mx.array(0))) if rules()[rule].READS_RATE_ONCE else schedule
+
+
+def takes_state_dtype(rule, state_dtype):
+    """Whether the rule has moments that can be stored so."""
+    try:
+        rules()[rule](**settings_for(rule), state_dtype=state_dtype)
+    except ValueError:
+        return False
+    return True
+
+
+def takes_row_gradients(rule):
+    """Whether the rule can step some rows of a table alone."""
+    made = rules()[rule](**settings_for(rule))
+    try:
+        made.check_row_gradient((4, 2), made.works_by_row((4, 2)))
+    except ValueError:
+        return False
+    return True
 
 
 def same_bits(a, b):

@@ -6,7 +6,7 @@ from pathlib import Path
 import mlx.core as mx
 
 import mlx_backend as optim
-from tests.support import EUCLIDEAN, RIEMANNIAN, settings_for
+from tests.support import EUCLIDEAN, RIEMANNIAN, rate_for, settings_for
 
 RUNS = [(rule, "float32", {}) for rule in [*EUCLIDEAN, *RIEMANNIAN, "Twiddle"]]
 RUNS += [(rule, "bfloat16", {}) for rule in EUCLIDEAN]
@@ -19,7 +19,8 @@ RUNS += [
 def start(number):
     rule, dtype, settings = RUNS[number]
     points = optim.Sphere().random((2, 3, 6), key=mx.random.key(0)).astype(getattr(mx, dtype))
-    optimizer = getattr(optim, rule)(optim.cosine_decay(0.1, 30), **settings_for(rule), **settings)
+    rate = rate_for(rule, optim.cosine_decay(0.1, 30))
+    optimizer = getattr(optim, rule)(rate, **settings_for(rule), **settings)
     return optimizer, {"b": points[0], "a": points[1]}
 
 

@@ -14,7 +14,7 @@ from mlx_backend.manifolds import spec_of
 from mlx_backend.optimizers.signatures import Shared
 from refopt.registry import rules
 from tests.mlx_backend.helpers import module, network, ones_for, snapshot, stepper
-from tests.support import EUCLIDEAN, same_bits
+from tests.support import IN_MLX_TOO, same_bits
 
 both_ways = pytest.mark.parametrize("compiled", [False, True], ids=["plain", "compiled"])
 
@@ -28,7 +28,7 @@ def test_every_public_name_of_mlx_is_here():
     assert len(theirs) > 15 and theirs <= set(optim.__all__)
 
 
-@pytest.mark.parametrize("name", EUCLIDEAN)
+@pytest.mark.parametrize("name", IN_MLX_TOO)
 def test_mlx_arguments_keep_their_order_and_its_dialect_their_defaults(name):
     arguments = inspect.signature(getattr(mlx.optimizers, name)).parameters
     ours = getattr(optim, name)

@@ -10,7 +10,15 @@ from mlx_backend.kernels.counting import cost_of, cost_of_step, metal_graph
 from refopt.registry import rules
 from refopt.trees import flatten
 from tests.mlx_backend.helpers import packed
-from tests.support import ELEMENTWISE, EUCLIDEAN, RIEMANNIAN, settings_for
+from tests.support import (
+    ELEMENTWISE,
+    EUCLIDEAN,
+    RIEMANNIAN,
+    rate_for,
+    settings_for,
+    takes_row_gradients,
+    takes_state_dtype,
+)
 
 CPU_ONLY = {"QRF", "SVD", "Inverse", "Cholesky", "LUF", "Eig", "Eigh"}
 CURVED = [optim.Sphere(), optim.PoincareBall(), optim.Lorentz(), optim.Stiefel(), optim.Grassmann()]
@@ -46,11 +54,9 @@ def lacking_in_step(optimizer, x, sparse=False):
 @pytest.mark.parametrize("limit", ["max_grad_norm", "max_tensor_norm", "max_grad_value"])
 def test_euclidean_steps(name, dtype, limit):
     optimizer = getattr(optim, name)(
-        optim.cosine_decay(0.1, 9), **settings_for(name), **{limit: 1.0}
+        rate_for(name, optim.cosine_decay(0.1, 9)), **settings_for(name), **{limit: 1.0}
     )
-    assert not lacking_in_step(
-        optimizer, mx.ones((4, 2), dtype), sparse=optimizer.settings.rule.elementwise
-    )
+    assert not lacking_in_step(optimizer, mx.ones((4, 2), dtype), sparse=takes_row_gradients(name))
 
 
 @pytest.mark.parametrize("state_dtype", ["bfloat16", "int8"])
@@ -104,9 +110,11 @@ def cost_per_tensor(make, x):
     return (more.dispatches - few.dispatches) / 2, (more.bytes_moved - few.bytes_moved) / 2 / least
 
 
-@pytest.mark.parametrize("name", ELEMENTWISE)
+@pytest.mark.parametrize(
+    ("name", "state_dtype"),
+    [(n, s) for n in ELEMENTWISE for s in (None, "bfloat16", "int8") if takes_state_dtype(n, s)],
+)
 @pytest.mark.parametrize("dtype", [mx.float32, mx.bfloat16, mx.float16], ids=str)
-@pytest.mark.parametrize("state_dtype", [None, "bfloat16", "int8"])
 @pytest.mark.parametrize("rounding", ["residual", "stochastic"])
 def test_a_large_tensor_is_one_dispatch_at_the_least_bytes(name, dtype, state_dtype, rounding):
     settings = settings_for(name) | {"state_dtype": state_dtype, "rounding": rounding}

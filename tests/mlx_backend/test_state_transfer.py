@@ -12,10 +12,10 @@ from mlx.utils import tree_flatten, tree_unflatten
 import mlx_backend as optim
 from tests.mlx_backend.helpers import module, network, on, ones_for, snapshot
 from tests.mlx_backend.states import assert_alike, own_values, through_safetensors
-from tests.support import EUCLIDEAN, same_bits
+from tests.support import IN_MLX_TOO, same_bits
 
 
-@pytest.mark.parametrize("name", EUCLIDEAN)
+@pytest.mark.parametrize("name", IN_MLX_TOO)
 def test_it_has_mlxs_entries_and_mlx_goes_on_from_them(name, tmp_path):
     settings = {"momentum": 0.5} if name == "SGD" else {}
     ours = getattr(optim, name).like("mlx", 0.01, **settings)

@@ -52,9 +52,10 @@ def check_mask(build, dtype):
 def test_infinities_stay_and_count_as_zeros(rule, dtype):
     kind = getattr(optim, rule)
     has_choice = "decoupled_decay" in kind.SPEC.__dataclass_fields__
+    decay = {"weight_decay": 0.5} if hasattr(kind.SPEC, "weight_decay") else {}
     for own in [{"decoupled_decay": False}, {"decoupled_decay": True}] if has_choice else [{}]:
         with on("graph"):
-            check_mask(lambda own=own: kind(0.25, weight_decay=0.5, **own), dtype)
+            check_mask(lambda own=own: kind(0.25, **decay, **own), dtype)
 
 
 @both_forms

@@ -19,7 +19,7 @@ from mlx_backend.kernels.generator.program import buffer_name, traced
 from mlx_backend.kernels.launchers import gpu, simulator
 from mlx_backend.kernels.launchers.launcher import headers
 from tests.mlx_backend.helpers import on
-from tests.support import ELEMENTWISE, settings_for
+from tests.support import ELEMENTWISE, settings_for, takes_state_dtype
 
 pytestmark = pytest.mark.skipif(platform.system() != "Linux", reason="a Mac has Metal itself")
 
@@ -44,7 +44,8 @@ def launched():
     ):
         results = runner.check(open_targets("mlx_backend", "metal-simulator")[0])
         for rule, dtype, state_dtype in stored:
-            settings = settings_for(rule) | {"state_dtype": state_dtype, "max_tensor_norm": 1.0}
+            kept = state_dtype if takes_state_dtype(rule, state_dtype) else None
+            settings = settings_for(rule) | {"state_dtype": kept, "max_tensor_norm": 1.0}
             settings["rounding"] = "stochastic" if state_dtype == "bfloat16" else "residual"
             xs = [mx.ones(size, dtype) for size in (1, 2, 9, 1500)]
             with on("metal-simulator"):
