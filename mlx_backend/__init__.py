@@ -37,13 +37,19 @@ from mlx_backend.rules.adagrad import Adagrad
 from mlx_backend.rules.adam import Adam
 from mlx_backend.rules.adamax import Adamax
 from mlx_backend.rules.adamw import AdamW
+from mlx_backend.rules.asgd import ASGD
+from mlx_backend.rules.lamb import LAMB
+from mlx_backend.rules.lars import LARS
 from mlx_backend.rules.lion import Lion
 from mlx_backend.rules.muon import Muon
+from mlx_backend.rules.nadam import NAdam
 from mlx_backend.rules.own import Rule, register, unregister
+from mlx_backend.rules.radam import RAdam
 from mlx_backend.rules.riemannian_adagrad import RiemannianAdagrad
 from mlx_backend.rules.riemannian_adam import RiemannianAdam
 from mlx_backend.rules.riemannian_sgd import RiemannianSGD
 from mlx_backend.rules.rmsprop import RMSprop
+from mlx_backend.rules.rprop import Rprop
 from mlx_backend.rules.sgd import SGD
 from mlx_backend.rules.twiddle import Twiddle
 from refopt import (
@@ -61,6 +67,9 @@ from refopt import (
 )
 
 __all__ = [
+    "ASGD",
+    "LAMB",
+    "LARS",
     "SGD",
     "SPD",
     "AdaDelta",
@@ -82,11 +91,13 @@ __all__ = [
     "Manifold",
     "MultiOptimizer",
     "Muon",
+    "NAdam",
     "NonNegative",
     "Optimizer",
     "PoincareBall",
     "Positive",
     "Product",
+    "RAdam",
     "RMSprop",
     "RecordError",
     "RiemannianAdagrad",
@@ -94,6 +105,7 @@ __all__ = [
     "RiemannianSGD",
     "RotaryEncoding",
     "RowGradient",
+    "Rprop",
     "Rule",
     "RuleOptimizer",
     "SecondMoment",

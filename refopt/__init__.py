@@ -30,12 +30,18 @@ from refopt.rules.adagrad import Adagrad, AdagradState
 from refopt.rules.adam import Adam, AdamState
 from refopt.rules.adamax import Adamax, AdamaxState
 from refopt.rules.adamw import AdamW
+from refopt.rules.asgd import ASGD, ASGDState
+from refopt.rules.lamb import LAMB, LAMBState
+from refopt.rules.lars import LARS, LARSState
 from refopt.rules.lion import Lion, LionState
 from refopt.rules.muon import Muon, MuonState
+from refopt.rules.nadam import NAdam, NAdamState
+from refopt.rules.radam import RAdam, RAdamState
 from refopt.rules.riemannian_adagrad import RiemannianAdagrad, RiemannianAdagradState
 from refopt.rules.riemannian_adam import RiemannianAdam, RiemannianAdamState
 from refopt.rules.riemannian_sgd import RiemannianSGD, RiemannianSGDState
 from refopt.rules.rmsprop import RMSprop, RMSpropState
+from refopt.rules.rprop import Rprop, RpropState
 from refopt.rules.sgd import SGD, SGDState
 from refopt.rules.twiddle import Twiddle, TwiddleState
 from refopt.state import State
@@ -43,8 +49,12 @@ from refopt.twiddle_pair import TwiddleOptState
 from refopt.validation import DecayRate, NonNegative, Positive
 
 __all__ = [
+    "ASGD",
+    "LAMB",
+    "LARS",
     "SGD",
     "SPD",
+    "ASGDState",
     "AdaDelta",
     "AdaDeltaState",
     "Adafactor",
@@ -64,6 +74,8 @@ __all__ = [
     "FirstMoment",
     "Grassmann",
     "Group",
+    "LAMBState",
+    "LARSState",
     "LearnedCurvature",
     "Lion",
     "LionState",
@@ -71,12 +83,16 @@ __all__ = [
     "Manifold",
     "Muon",
     "MuonState",
+    "NAdam",
+    "NAdamState",
     "NonNegative",
     "Optimizer",
     "OptimizerState",
     "PoincareBall",
     "Positive",
     "Product",
+    "RAdam",
+    "RAdamState",
     "RMSprop",
     "RMSpropState",
     "RecordError",
@@ -88,6 +104,8 @@ __all__ = [
     "RiemannianSGDState",
     "RotaryEncoding",
     "RowGradient",
+    "Rprop",
+    "RpropState",
     "Rule",
     "SGDState",
     "SecondMoment",

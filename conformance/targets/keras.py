@@ -26,6 +26,8 @@ SETTINGS = {
     "RMSprop": {"alpha", "eps", "momentum", "centered"},
     "Adam": {"betas", "eps", "amsgrad"},
     "AdamW": {"betas", "eps", "amsgrad"},
+    "NAdam": {"betas", "eps"},
+    "LAMB": {"betas", "eps"},
     "Adamax": {"betas", "eps"},
     "Adagrad": {"eps", "initial_accumulator_value"},
     "AdaDelta": {"rho", "eps"},
@@ -111,8 +113,10 @@ class KerasTarget(Wrapper):
 
 def targets(device: str | None) -> list[Target]:
     """The one variant."""
-    classes = {rule: getattr(keras.optimizers, rule.replace("Delta", "delta")) for rule in SETTINGS}
+    by_name = {name.lower(): kind for name, kind in vars(keras.optimizers).items()}
+    classes = {rule: by_name[rule.lower()] for rule in SETTINGS}
     without = {"Muon": ["any-rank"]}  # it gives other ranks to AdamW
+    without["NAdam"] = ["missing-gradient"]  # all its parameters share one product of the mu
     target = KerasTarget(classes, "keras", "keras", device, own_defaults=True, without=without)
     target.other_subjects["Clipping"] = target.FEATURES | CLIPPING.keys()
     return [target]

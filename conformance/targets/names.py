@@ -35,7 +35,7 @@ def _rule_among_words(name: str) -> str | None:
             return rule
         for i, j in spans:
             if "".join(words[i:j]) == rule.lower():
-                # One more letter makes another rule, as in NAdam or AdamP.
+                # One more letter makes another rule, as in QAdam or AdamP.
                 beside = words[max(i - 1, 0) : i] + words[j : j + 1]
                 return None if any(len(w) == 1 and w.isalpha() for w in beside) else rule
     return None

@@ -25,6 +25,11 @@ ARGUMENTS = {
     "RMSprop": {"alpha": "decay", "eps": "eps", "centered": "centered", "momentum": "momentum"},
     "Adam": {"betas": "", "eps": "eps", "amsgrad": ""},
     "AdamW": {"betas": "", "eps": "eps", "weight_decay": "weight_decay"},
+    "NAdam": {"betas": "", "eps": "eps", "weight_decay": "weight_decay"},
+    "RAdam": {"betas": "", "eps": "eps"},
+    "Rprop": {"etas": "", "step_sizes": ""},
+    "LAMB": {"betas": "", "eps": "eps", "weight_decay": "weight_decay"},
+    "LARS": {k: k for k in ("momentum", "weight_decay", "trust_coefficient", "eps", "nesterov")},
     "Adamax": {"betas": "", "eps": "eps"},
     "Adagrad": {"eps": "eps", "initial_accumulator_value": "initial_accumulator_value"},
     "AdaDelta": {"rho": "rho", "eps": "eps", "weight_decay": "weight_decay"},
@@ -50,13 +55,18 @@ ARGUMENTS = {
 
 
 def update_rule(request: Request, learning_rate: float) -> Any:
-    """The optax optimizer for one group. Its state does not depend on the rate."""
+    """The optax optimizer for one group. Only Rprop's first state depends on the rate."""
     rule, given = request["rule"], requests.given_settings(request)
     arguments = {
         name: given[ours] for ours, name in ARGUMENTS[rule].items() if name and ours in given
     }
     if "betas" in given:
         arguments["b1"], arguments["b2"] = given["betas"]
+    if rule == "NAdam" and "weight_decay" in given:
+        return optax.nadamw(learning_rate, **arguments)
+    if rule == "Rprop":
+        numbers = (*request["settings"]["etas"], *request["settings"]["step_sizes"])
+        return optax.rprop(learning_rate, *numbers)
     if rule == "Adafactor":
         settings = request["settings"]
         arguments |= {"eps": settings["eps"][0], "decay_rate": -settings["decay_rate"]}
@@ -82,7 +92,8 @@ class OptaxRun(StatefulRun):
     def __init__(self, request: Request) -> None:
         super().__init__(request)
         self.rewind()
-        self.state = transformation(request, 1.0).init(self.parameters)
+        rate = request["settings"]["learning_rate"]
+        self.state = transformation(request, rate).init(self.parameters)
 
     def rewind(self) -> None:
         self.parameters = jax.tree.map(jax.numpy.asarray, self.request["parameters"])

@@ -197,6 +197,10 @@ def targets(device: str | None) -> list[Target]:
         "Adadelta",
         "Adafactor",
         "Muon",
+        "NAdam",
+        "RAdam",
+        "Rprop",
+        "ASGD",
     ]
     variants = {"loop": {"foreach": False}, "foreach": {"foreach": True}, "fused": {"fused": True}}
     found: list[Target] = []

@@ -15,9 +15,12 @@ from tests.mlx_backend.helpers import on
 # Values at which the steps are smooth enough for a difference to be a derivative.
 SMOOTH = {"learning_rate": 0.125, "eps": 0.0625, "momentum": 0.5, "betas": (0.0, 0.75)}
 SMOOTH |= {"alpha": 0.75, "rho": 0.75, "damping": 0.25, "ns_coefficients": (1.5, -0.75, 0.25)}
+# These scale a direction to a fixed length, so under a zero gradient the least decay is a jump.
+OWN = {"LAMB": {"weight_decay": 0.25}, "LARS": {"weight_decay": 0.25, "trust_coefficient": 0.5}}
 VARIANTS = [
-    *((rule, {}) for rule in rules() if rule != "Adafactor"),
+    *((rule, OWN.get(rule, {})) for rule in rules() if rule != "Adafactor"),
     ("SGD", {"nesterov": True, "lr_in_buffer": True, "max_grad_norm": 0.5, "clip_eps": 0.0}),
+    ("ASGD", {"t0": 0.5, "lambd": 0.25}),
     ("Adam", {"amsgrad": True, "max_tensor_norm": 0.5}),
     ("RMSprop", {"centered": True, "max_grad_value": 0.5}),
     ("Adafactor", {"eps": (0.0625, 0.001), "beta_1": 0.5, "clip_threshold": 0.5}),

@@ -4,6 +4,7 @@ import random
 import warnings
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
+from functools import partial
 from unittest import mock
 
 import mlx.core as mx
@@ -26,12 +27,15 @@ NEEDS = {
     "damping": {"method": "gauss_newton"},
     "clip_threshold": {"relative_step": False},
 }
+# What is added to the schedule for each number of a pair, where the two must differ.
+OFFSETS = {"etas": (0, 1), "step_sizes": (0, 1)}
 NUMBERS = [
     (rule, name)
     for rule, kind in rules().items()
     for name in places(kind)
     if name in kind.__dataclass_fields__
     and name not in (*update_of(kind).FIXED, "lookahead", "ema")
+    and not (name == "learning_rate" and kind.READS_RATE_ONCE)
 ] + [
     ("SGD", name)
     for name in ("max_grad_norm", "max_tensor_norm", "max_grad_value", "clip_eps", "ema")
@@ -59,16 +63,15 @@ def test_every_number_follows_a_schedule_as_the_reference_would(rule, name):
     settings |= {"max_grad_norm": 0.5} if name == "clip_eps" else {}
     count, sign = len(places(rules()[rule])[name]), -1 if name == "decay_rate" else 1
 
-    def schedule(step):
-        return sign * (0.125 + 0.25 * step)
+    def schedule(step, offset=0):
+        return sign * (0.125 + 0.25 * step) + offset
 
-    given = (
-        {"learning_rate": 0.25} | settings | {name: (schedule,) * count if count > 1 else schedule}
-    )
+    schedules = [partial(schedule, offset=offset) for offset in OFFSETS.get(name, [0] * count)]
+    given = {"learning_rate": 0.25} | settings | {name: schedules if count > 1 else schedule}
     optimizer, x = getattr(optim, rule)(**given), points(0)
     expected, state, reference = np.array(x), refopt.OptimizerState(), optimizer.settings
     for step in range(3):
-        value = (schedule(step),) * count if count > 1 else schedule(step)
+        value = tuple(own(step) for own in schedules) if count > 1 else schedule(step)
         part = "rule" if hasattr(reference.rule, name) else "clipping"
         reference = replace(reference, **{part: replace(getattr(reference, part), **{name: value})})
         expected, state = reference.step(expected, np.array(points(step + 1)), state)
