@@ -71,7 +71,8 @@ def _sections_and_entries(state_dict: Any) -> tuple[list[Any], dict[Any, dict[st
 
 
 def _like_trainers(rules: Sequence[Any]) -> bool:
-    return len(rules) == 2 and replace(rules[0], weight_decay=0) == rules[1]
+    decays = hasattr(rules[0], "weight_decay")
+    return len(rules) == 2 and decays and replace(rules[0], weight_decay=0) == rules[1]
 
 
 def _group_beside(main: Rule[Any], rule: Rule[Any], paths: list[str]) -> Group:

@@ -7,14 +7,16 @@ from typing import Any
 import numpy as np
 
 from refopt import storage
+from refopt.add_ons import scalar_names
 from refopt.arrays import FLOATS, Array, Shape
 from refopt.checkpoint import Slot
 from refopt.interop.torch_settings import TORCH_MOMENTS
 from refopt.records.items import RecordError
-from refopt.rule import Rule
+from refopt.rule import ADD_ON_ARRAYS, Rule
 from refopt.rules.muon import Muon
 from refopt.rules.sgd import SGD
 from refopt.state import State
+from refopt.stepping import unstarted
 
 Entry = Mapping[str, Any]
 
@@ -59,9 +61,10 @@ def read(path: str, rule: Rule[Any], entry: Entry) -> tuple[Slot, State] | None:
     step = float(entry.get("step", 1))
     if step < 0 or not step.is_integer():
         raise RecordError(f"parameter {path!r} has the step {step}, which is no count")
-    state = replace(blank, step=int(step), **{names[name]: m for name, m in moments.items()})
-    dtype: Any = next(iter(moments.values())).dtype.name
-    return Slot(shape, dtype), state
+    # A parameter's own numbers, such as ASGD's eta, need not have its dtype there.
+    dtype: Any = next(m.dtype.name for k, m in moments.items() if k not in scalar_names(rule))
+    arrays = {names[name]: m.astype(dtype, copy=False) for name, m in moments.items()}
+    return Slot(shape, dtype), replace(blank, step=int(step), **arrays)
 
 
 def written(path: str, kind: type[Rule[Any]], slot: Slot, state: State, x: Any) -> Entry:
@@ -71,16 +74,18 @@ def written(path: str, kind: type[Rule[Any]], slot: Slot, state: State, x: Any) 
         raise RecordError(f"parameter {path!r} needs moments of shape {shape}, not {slot.shape}")
     if kind is Muon and (len(slot.shape) != 2 or is_complex):
         raise RecordError(f"PyTorch's Muon takes only real matrices, which {path!r} is not")
-    if kind in UNCOUNTED and not state.step:
+    if not state.step and (kind in UNCOUNTED or unstarted(kind().blank_state(slot.shape))):
         return {}
     import torch
 
     entry = {"step": torch.tensor(float(state.step))}
     for name, moment in state.arrays().items():
+        if name in ADD_ON_ARRAYS:  # left from a setting that has been switched off
+            continue
         dtype = torch.float64 if slot.dtype == "float64" else torch.float32
         tensor = torch.tensor(storage.decode(moment), dtype=dtype)
         entry[TORCH_MOMENTS.get(name, name)] = (
-            torch.view_as_complex(tensor) if is_complex else tensor
+            torch.view_as_complex(tensor) if is_complex and tensor.ndim else tensor
         )
     return entry
 

@@ -7,6 +7,7 @@ from typing import Any
 from refopt.records.items import RecordError
 from refopt.rule import Rule
 from refopt.rules.adamw import AdamW
+from refopt.rules.radam import RAdam
 
 # PyTorch's names for ours, where the two differ.
 TORCH_MOMENTS = {"velocity": "momentum_buffer"}
@@ -20,18 +21,23 @@ TORCH_SETTINGS = {
 KEYS = TORCH_SETTINGS | {"scale": "adjust_lr_fn"}
 RATE_RULES = {"rows": "original", "adamw": "match_rms_adamw"}
 
-# What each of its classes lets one set, besides the rate and the weight decay.
+# What each of its classes lets one set, besides the rate, the weight decay and `maximize`.
 ADJUSTABLE = {
     "SGD": ("momentum", "dampening", "nesterov"),
     "RMSprop": ("alpha", "eps", "momentum", "centered"),
     "Adam": ("betas", "eps", "amsgrad", "decoupled_decay"),
     "AdamW": ("betas", "eps", "amsgrad"),
     "Adamax": ("betas", "eps"),
+    "NAdam": ("betas", "eps", "momentum_decay", "decoupled_decay"),
+    "RAdam": ("betas", "eps", "decoupled_decay"),
+    "Rprop": ("etas", "step_sizes"),
+    "ASGD": ("lambd", "alpha", "t0"),
     "Adagrad": ("eps", "lr_decay", "initial_accumulator_value"),
     "AdaDelta": ("rho", "eps"),
     "Adafactor": ("eps", "decay_rate", "clip_threshold"),
     "Muon": ("momentum", "nesterov", "ns_steps", "ns_coefficients", "eps", "scale"),
 }
+LACKING = {"Rprop": "weight_decay", "Muon": "maximize"}
 # Keys that no step's mathematics depends on: labels, choices of kernel, and schedulers' notes.
 PASSED_OVER = {"params", "param_names", "name", "foreach", "fused", "capturable", "differentiable"}
 PASSED_OVER |= {"initial_lr", "max_lr", "min_lr", "swa_lr", "base_momentum", "max_momentum"}
@@ -53,8 +59,9 @@ MACHINE_EPS = {"float64": 2.0**-52, "float32": 2.0**-23, "float16": 2.0**-10, "b
 def rule_of(kind: type[Rule[Any]], group: Mapping[str, Any], dtypes: Collection[str]) -> Rule[Any]:
     """The rule that a group runs. `dtypes` are those of the optimizer's moments."""
     names = {KEYS.get(name, name): name for name in _adjustable(kind)}
-    # In older versions the class alone says which decay it has.
-    if missing := sorted(names.keys() - group.keys() - {"decoupled_weight_decay"}):
+    # Older versions lack these. But without moments, only the second tells RAdam from Adamax.
+    later = {"maximize"} if kind is RAdam and not dtypes else {"maximize", "decoupled_weight_decay"}
+    if missing := sorted(names.keys() - group.keys() - later):
         raise RecordError(f"this is not the state of {kind.__name__}: it has no {missing[0]!r}")
     _check_other_keys(kind, {key: group[key] for key in group.keys() - names.keys()})
     settings = {name: _plain(group[key]) for key, name in names.items() if key in group}
@@ -73,14 +80,14 @@ def group_of(kind: type[Rule[Any]], rule: Rule[Any]) -> dict[str, Any]:
     names, ours = _adjustable(kind), rule.settings()
     for name, fixed in kind.like("torch").settings().items():
         matters = name not in STORAGE and (name not in DEPENDS_ON or ours[DEPENDS_ON[name]])
-        if name not in names and matters and ours[name] != fixed:
+        is_fixed = name not in names or ours[name] is None
+        if is_fixed and matters and ours[name] != fixed:
             raise RecordError(f"PyTorch's {kind.__name__} cannot run {name}={ours[name]!r}")
     if "scale" in names:
         if ours["scale"] not in RATE_RULES:
             raise RecordError(f"PyTorch's {kind.__name__} cannot run scale={ours['scale']!r}")
         ours["scale"] = RATE_RULES[ours["scale"]]
-    group = {KEYS.get(name, name): ours[name] for name in names}
-    return group | {"maximize": False, "foreach": None}
+    return {KEYS.get(name, name): ours[name] for name in names} | {"foreach": None}
 
 
 def _adjustable(kind: Any) -> tuple[str, ...]:
@@ -88,23 +95,22 @@ def _adjustable(kind: Any) -> tuple[str, ...]:
     if name not in ADJUSTABLE or Rule.TYPES[name] is not kind:
         known = ", ".join(f"refopt.{name}" for name in ADJUSTABLE)
         raise RecordError(f"{kind!r:.80} is none of the rules that PyTorch has: {known}")
-    return ("learning_rate", "weight_decay", *ADJUSTABLE[name])
+    common = ("learning_rate", "weight_decay", "maximize")
+    return (*(own for own in common if own != LACKING.get(name)), *ADJUSTABLE[name])
 
 
 def _check_other_keys(kind: type[Rule[Any]], others: Mapping[str, Any]) -> None:
     fixed = {KEYS.get(k, k): v for k, v in kind.like("torch").settings().items()}
     if "dialect" not in others:  # version 0.1.0 exported every setting, and PyTorch keeps them
         fixed = {"decoupled_weight_decay": True} if kind is AdamW else {}
+    fixed["maximize"] = False  # earlier versions exported it for Muon too
     for key in sorted(others.keys() - PASSED_OVER - STORAGE):
-        if key == "maximize":
-            if others[key]:
-                raise RecordError("maximize=True has no counterpart: negate the loss instead")
-        elif key not in fixed:
+        if key not in fixed:
             raise RecordError(
                 f"{kind.__name__} has no setting {key!r}. Either this is the state of another "
                 "optimizer, or the key is your own and you can delete it from the param_groups"
             )
-        elif _plain(others[key]) != fixed[key]:
+        if _plain(others[key]) != fixed[key]:
             raise RecordError(
                 f"this is not the state of {kind.__name__}: it has {key}={others[key]!r}"
             )

@@ -22,6 +22,17 @@ RUNS = [
     ("Adam", {"decoupled_weight_decay": True}),
     ("AdamW", {}),
     ("Adamax", {"betas": (0.8, 0.9), "eps": 0.01}),
+    ("NAdam", {}),
+    ("NAdam", {"momentum_decay": 0.5, "decoupled_weight_decay": True, "maximize": True}),
+    ("RAdam", {}),
+    ("RAdam", {"betas": (0.8, 0.9), "eps": 0.01, "decoupled_weight_decay": True}),
+    ("Rprop", {}),
+    ("Rprop", {"etas": (0.25, 1.5), "step_sizes": (0.004, 0.03), "maximize": True}),
+    ("ASGD", {}),
+    ("ASGD", {"lambd": 0.5, "alpha": 0.5, "t0": 4}),
+    ("AdamW", {"maximize": True}),
+    ("SGD", {"momentum": 0.9, "maximize": True}),
+    ("Adafactor", {"maximize": True}),
     ("Adagrad", {"lr_decay": 0.1, "initial_accumulator_value": 0.5, "eps": 0.01}),
     ("AdaDelta", {"rho": 0.5, "eps": 0.01}),
     ("Adafactor", {}),
@@ -39,14 +50,18 @@ def exact_muon(monkeypatch):
     monkeypatch.setattr(torch.Tensor, "bfloat16", torch.Tensor.clone)
 
 
+def decay_of(rule, strength):
+    return {"weight_decay": strength} if hasattr(getattr(refopt, rule), "weight_decay") else {}
+
+
 def with_torch(rule, settings, values, gradients, state_dict=None):
     parameters = {k: torch.nn.Parameter(torch.tensor(np.array(x))) for k, x in values.items()}
     groups = [
         {"params": [("weight", parameters["weight"])]},
-        {"params": [("head", parameters["head"])], "lr": 0.02, "weight_decay": 0},
+        {"params": [("head", parameters["head"])], "lr": 0.02} | decay_of(rule, 0),
     ]
     kind = getattr(torch.optim, rule.replace("Delta", "delta"))
-    optimizer = kind(groups, **{"lr": 0.01, "weight_decay": 0.1} | settings)
+    optimizer = kind(groups, **{"lr": 0.01} | decay_of(rule, 0.1) | settings)
     if state_dict:
         optimizer.load_state_dict(copy.deepcopy(state_dict))
     for gradient in gradients:
@@ -99,7 +114,8 @@ def test_a_run_moves_from_the_backend_to_torch(rule, settings, steps, exact_muon
     expected, _ = with_torch(rule, settings, START, GRADIENTS)
     ours = interop.from_torch(with_torch(rule, settings, START, [])[1], getattr(refopt, rule))
     first = getattr(optim, rule)(
-        **ours.optimizer.rule.settings(), groups=[optim.Group("head", lr_scale=2, weight_decay=0.0)]
+        **ours.optimizer.rule.settings(),
+        groups=[optim.Group("head", lr_scale=2, **decay_of(rule, 0.0))],
     )
     first.init({k: mx.array(x) for k, x in START.items()})
     halfway = with_backend(first, START, GRADIENTS[:steps])
@@ -117,6 +133,36 @@ def test_a_round_trip_changes_no_bit(rule, settings):
     assert all(np.array_equal(got[name], x) for name, x in expected.items())
 
 
+def test_asgds_mean_travels_both_ways():
+    settings = {"lambd": 0.5, "t0": 4}
+    expected = with_torch("ASGD", settings, START, GRADIENTS)[1]["state"]
+    halfway, state_dict = with_torch("ASGD", settings, START, GRADIENTS[:10])
+    parameters = with_backend(optimizer := taken_over("ASGD", state_dict), halfway, GRADIENTS[10:])
+    means = {name: expected[number]["ax"].numpy() for number, name in enumerate(START)}
+    assert_close(optimizer.evaluation_parameters(parameters), means)
+    back = interop.to_torch(optimizer.checkpoint(), GROUPS)["state"]
+    assert_close({name: back[number]["ax"] for number, name in enumerate(START)}, means)
+
+
+@pytest.mark.parametrize("rule", ["NAdam", "ASGD"])
+def test_float32_numbers_beside_float64_moments(rule):
+    start, gradient = ({k: x.astype(float) for k, x in t.items()} for t in (START, GRADIENTS[0]))
+    state_dict = with_torch(rule, {}, start, [gradient])[1]
+    checkpoint = interop.from_torch(state_dict, getattr(refopt, rule))
+    assert checkpoint.slots["head"].dtype == "float64"
+
+
+def test_one_group_can_climb_while_another_descends():
+    tensors = {name: torch.zeros(2, requires_grad=True) for name in "ab"}
+    groups = [{"params": [tensors["a"]]}, {"params": [tensors["b"]], "maximize": True}]
+    state_dict = torch.optim.SGD(groups, lr=1.0).state_dict()
+    checkpoint = interop.from_torch(state_dict, refopt.SGD, [["a"], ["b"]])
+    ones = dict.fromkeys("ab", np.ones(2))
+    assert_close(with_reference(checkpoint, ones, [ones]), {"a": 0, "b": 2})
+    back = interop.to_torch(checkpoint, [["a"], ["b"]])
+    assert [group["maximize"] for group in back["param_groups"]] == [False, True]
+
+
 def test_muon_goes_on_as_near_to_torchs_as_bfloat16_allows():
     settings = {"ns_coefficients": (1.875, -1.25, 0.375), "adjust_lr_fn": "match_rms_adamw"}
     expected, _ = with_torch("Muon", settings, START, GRADIENTS)
@@ -127,7 +173,7 @@ def test_muon_goes_on_as_near_to_torchs_as_bfloat16_allows():
 
 
 @pytest.mark.parametrize("steps", [0, 1])
-@pytest.mark.parametrize("theirs", [*dict(RUNS), "NAdam", "RAdam", "ASGD"])
+@pytest.mark.parametrize("theirs", dict(RUNS))
 def test_the_wrong_rule_is_refused(theirs, steps):
     state_dict = with_torch(theirs, {}, START, GRADIENTS[:steps])[1]
     # PyTorch's AdamW is its Adam with decoupled decay, and has that class's very state_dict.
