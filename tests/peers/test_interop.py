@@ -163,6 +163,13 @@ def test_one_group_can_climb_while_another_descends():
     assert [group["maximize"] for group in back["param_groups"]] == [False, True]
 
 
+def test_an_add_on_that_is_switched_off_is_left_behind():
+    optimizer, parameters = refopt.Optimizer(refopt.SGD(ema=0.5)), {"w": np.ones(2)}
+    state = optimizer.step(parameters, parameters, optimizer.init(parameters))[1]
+    checkpoint = refopt.Checkpoint.of(refopt.Optimizer(refopt.SGD()), parameters, state)
+    assert list(interop.to_torch(checkpoint, ["w"])["state"][0]) == ["step"]
+
+
 def test_muon_goes_on_as_near_to_torchs_as_bfloat16_allows():
     settings = {"ns_coefficients": (1.875, -1.25, 0.375), "adjust_lr_fn": "match_rms_adamw"}
     expected, _ = with_torch("Muon", settings, START, GRADIENTS)

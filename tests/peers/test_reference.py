@@ -23,6 +23,8 @@ from refopt.registry import rules
 from tests.support import EUCLIDEAN, MANIFOLDS
 
 IN_GEOOPT = [pair for pair in MANIFOLDS if not isinstance(pair[0], refopt.Grassmann)]
+# docs/peers.md has the causes, and test_variants_and_trust_ratios.py checks these dialects.
+FAULTY_IN_FLOAT32 = {("optax", "RAdam"), ("optax", "Rprop")}
 
 RATES, SMALL = st.floats(0.5, 0.999), st.floats(1e-8, 1e-2)
 DECAY = st.just(0.0) | st.floats(0.01, 0.5)
@@ -145,7 +147,7 @@ def test_the_polar_retraction_beside_pymanopt():
         (d, rule)
         for d in ("torch", "optax", "mlx", "keras")
         for rule in EUCLIDEAN
-        if d in rules()[rule].DIALECTS
+        if d in rules()[rule].DIALECTS and (d, rule) not in FAULTY_IN_FLOAT32
     ],
 )
 def test_each_dialect_follows_its_library_with_a_large_eps_and_a_change_of_rate(dialect, rule):

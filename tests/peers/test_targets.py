@@ -45,6 +45,7 @@ CAUSES = {
             "muon/nesterov*-of-dtypes",
         ],
         "PyTorch's Adafactor refuses a clipping threshold": ["adafactor/low-clip-threshold"],
+        "PyTorch's NAdam and ASGD keep their scalars": ["nadam/float64", "asgd/float64"],
     },
     "optax": {
         FLOAT16: ["[/-]float16*"],
@@ -52,6 +53,8 @@ CAUSES = {
         **CENTERED,
         EMPTY: ["muon/*-empty"],
         "optax's Adafactor computes its decay in float32": ["adafactor/*float64"],
+        "optax's Rprop returns the previous step's move": ["rprop/*"],
+        "optax's RAdam loses the digits of rho": ["radam/defaults", "radam/beta2-near-1"],
     },
     "keras": {
         **HALF,
