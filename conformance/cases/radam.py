@@ -51,7 +51,6 @@ MISTAKES = mistakes_in(
 
 def cases() -> list[Case]:
     r = Recipes(refopt.RAdam, LOUD)
-    slow = {"betas": (3 / 4, 0.9999)}
     return [
         *essential(r, {"weight_decay": 1 / 2}, {"weight_decay": 1 / 2, "decoupled_decay": True}),
         r.case(
@@ -66,6 +65,11 @@ def cases() -> list[Case]:
             steps=2,
         ),
         r.case(
-            "beta2-near-1", "rectified-adam-rho-in-float32", shapes=[(3,)], t=4, steps=4, **slow
+            "beta2-near-1",
+            "rectified-adam-rho-in-float32",
+            shapes=[(3,)],
+            t=4,
+            steps=4,
+            betas=(3 / 4, 0.9999),
         ),
     ]
