@@ -140,11 +140,17 @@ def _mixed_dtypes(recipes: Recipes) -> Case:
     return case
 
 
+def _pattern_for(shape: Shape) -> Shape:
+    """A tensor with a single long axis can afford more entries along it."""
+    side = SIDE if sum(length > SIDE for length in shape) > 1 else 16
+    return tuple(min(length, side) for length in shape)
+
+
 def whole_tensors(recipes: Recipes, *options: dict[str, Any]) -> Iterator[Case]:
     """For a rule whose step sums over a matrix. Each tensor needs a pattern of its own."""
 
     def matrices(name: str, catches: str, shapes: Sequence[Shape], **settings: Any) -> Case:
-        patterns = [tuple(min(length, SIDE) for length in shape) for shape in shapes]
+        patterns = [_pattern_for(shape) for shape in shapes]
         return large(recipes, name, catches, list(enumerate(shapes)), patterns, **settings)
 
     for rows, columns in TILED:
