@@ -59,6 +59,9 @@ def _derived(case: Case, count: int, precision: Precision) -> Case:
             value = np.asarray(values[path])
             errors = np.array([np.asarray(run[path]) - value for run in runs])
             tolerance = SPREADS * np.sqrt(np.mean(errors**2, axis=0)) + noise.FLOAT32.tiny
+            if dtype.itemsize == 4 and not errors.any():
+                # A setting that is only stored meets no noise, but it is rounded all the same.
+                tolerance += 2 * abs(value.astype(dtype) - value)
             if dtype.itemsize == 2:
                 tolerance += noise.spacing(abs(value) + tolerance, dtype) * precision.last_rounding
             if precision.names:  # where the noise has run away, any finite number will do
