@@ -31,6 +31,7 @@ from mlx_backend.optimizers.base import RuleOptimizer
 from mlx_backend.optimizers.groups import Group
 from mlx_backend.optimizers.multi import MultiOptimizer
 from mlx_backend.rotary import RotaryEncoding
+from mlx_backend.rules.adabelief import AdaBelief
 from mlx_backend.rules.adadelta import AdaDelta
 from mlx_backend.rules.adafactor import Adafactor
 from mlx_backend.rules.adagrad import Adagrad
@@ -40,18 +41,23 @@ from mlx_backend.rules.adamw import AdamW
 from mlx_backend.rules.asgd import ASGD
 from mlx_backend.rules.lamb import LAMB
 from mlx_backend.rules.lars import LARS
+from mlx_backend.rules.adan import Adan
+from mlx_backend.rules.ademamix import AdEMAMix
 from mlx_backend.rules.lion import Lion
 from mlx_backend.rules.muon import Muon
 from mlx_backend.rules.nadam import NAdam
 from mlx_backend.rules.own import Rule, register, unregister
 from mlx_backend.rules.radam import RAdam
+from mlx_backend.rules.prodigy import Prodigy
 from mlx_backend.rules.riemannian_adagrad import RiemannianAdagrad
 from mlx_backend.rules.riemannian_adam import RiemannianAdam
 from mlx_backend.rules.riemannian_sgd import RiemannianSGD
 from mlx_backend.rules.rmsprop import RMSprop
 from mlx_backend.rules.rprop import Rprop
+from mlx_backend.rules.schedule_free_adamw import ScheduleFreeAdamW
 from mlx_backend.rules.sgd import SGD
 from mlx_backend.rules.twiddle import Twiddle
+from mlx_backend.schedules import warmup_stable_decay
 from refopt import (
     DecayRate,
     Exact,
@@ -72,12 +78,15 @@ __all__ = [
     "LARS",
     "SGD",
     "SPD",
+    "AdEMAMix",
+    "AdaBelief",
     "AdaDelta",
     "Adafactor",
     "Adagrad",
     "Adam",
     "AdamW",
     "Adamax",
+    "Adan",
     "DecayRate",
     "Euclidean",
     "Exact",
@@ -96,6 +105,7 @@ __all__ = [
     "Optimizer",
     "PoincareBall",
     "Positive",
+    "Prodigy",
     "Product",
     "RAdam",
     "RMSprop",
@@ -108,6 +118,7 @@ __all__ = [
     "Rprop",
     "Rule",
     "RuleOptimizer",
+    "ScheduleFreeAdamW",
     "SecondMoment",
     "Sphere",
     "Stiefel",
@@ -127,4 +138,5 @@ __all__ = [
     "step_decay",
     "unregister",
     "value_and_row_grad",
+    "warmup_stable_decay",
 ]

@@ -24,6 +24,7 @@ from refopt.registry import register, unregister
 from refopt.rotary import RotaryEncoding
 from refopt.rows import RowGradient
 from refopt.rule import Rule
+from refopt.rules.adabelief import AdaBelief, AdaBeliefState
 from refopt.rules.adadelta import AdaDelta, AdaDeltaState
 from refopt.rules.adafactor import Adafactor, AdafactorState
 from refopt.rules.adagrad import Adagrad, AdagradState
@@ -37,11 +38,17 @@ from refopt.rules.lion import Lion, LionState
 from refopt.rules.muon import Muon, MuonState
 from refopt.rules.nadam import NAdam, NAdamState
 from refopt.rules.radam import RAdam, RAdamState
+from refopt.rules.adan import Adan, AdanState
+from refopt.rules.ademamix import AdEMAMix, AdEMAMixState
+from refopt.rules.lion import Lion, LionState
+from refopt.rules.muon import Muon, MuonState
+from refopt.rules.prodigy import Prodigy, ProdigyState
 from refopt.rules.riemannian_adagrad import RiemannianAdagrad, RiemannianAdagradState
 from refopt.rules.riemannian_adam import RiemannianAdam, RiemannianAdamState
 from refopt.rules.riemannian_sgd import RiemannianSGD, RiemannianSGDState
 from refopt.rules.rmsprop import RMSprop, RMSpropState
 from refopt.rules.rprop import Rprop, RpropState
+from refopt.rules.schedule_free_adamw import ScheduleFreeAdamW, ScheduleFreeAdamWState
 from refopt.rules.sgd import SGD, SGDState
 from refopt.rules.twiddle import Twiddle, TwiddleState
 from refopt.state import State
@@ -55,6 +62,10 @@ __all__ = [
     "SGD",
     "SPD",
     "ASGDState",
+    "AdEMAMix",
+    "AdEMAMixState",
+    "AdaBelief",
+    "AdaBeliefState",
     "AdaDelta",
     "AdaDeltaState",
     "Adafactor",
@@ -66,6 +77,8 @@ __all__ = [
     "AdamW",
     "Adamax",
     "AdamaxState",
+    "Adan",
+    "AdanState",
     "Checkpoint",
     "Clipping",
     "DecayRate",
@@ -90,6 +103,8 @@ __all__ = [
     "OptimizerState",
     "PoincareBall",
     "Positive",
+    "Prodigy",
+    "ProdigyState",
     "Product",
     "RAdam",
     "RAdamState",
@@ -108,6 +123,8 @@ __all__ = [
     "RpropState",
     "Rule",
     "SGDState",
+    "ScheduleFreeAdamW",
+    "ScheduleFreeAdamWState",
     "SecondMoment",
     "Sphere",
     "State",

@@ -6,7 +6,7 @@ import numpy as np
 
 from conformance.protocol.case import Case
 from conformance.suite.mistakes import mistakes_in
-from conformance.suite.recipes import call
+from conformance.suite.recipes import call, option_names
 from refopt import schedules
 
 MISTAKES = [
@@ -33,6 +33,21 @@ MISTAKES = [
             "The cosine climbs again after its last step.",
             "min(k, decay_steps)",
             "k",
+        ),
+    ),
+    *mistakes_in(
+        schedules.warmup_stable_decay,
+        (
+            "wsd-stable-includes-warmup",
+            "The stable steps are counted from step 0, and not from the end of the warm-up.",
+            "warmup_steps + stable_steps",
+            "stable_steps",
+        ),
+        (
+            "wsd-root-of-the-rest",
+            "The decay follows √(1 − p), where it should follow 1 − √p.",
+            "np.sqrt(p)",
+            "1 - np.sqrt(1 - p)",
         ),
     ),
     *mistakes_in(
@@ -63,10 +78,17 @@ def cases() -> list[Case]:
             "joined-schedule-not-restarted",
         ),
     ]
+    phases = {"name": "warmup_stable_decay", "peak": 0.5, "init": 0.0625, "end": 0.125}
+    phases |= {"warmup_steps": 3, "stable_steps": 4, "decay_steps": 6}
+    rows += [
+        (phases, "wsd-stable-includes-warmup"),
+        (phases | {"shape": "cosine"}, "wsd-stable-includes-warmup"),
+        (phases | {"shape": "1-sqrt"}, "wsd-root-of-the-rest"),
+    ]
     steps = {"steps": np.arange(16, dtype=np.uint64)}
     return [
         call(
-            f"schedules/{row['name'].replace('_', '-')}",
+            f"schedules/{option_names(row[key] for key in ('name', 'shape') if key in row)}",
             "Schedules",
             catches,
             "schedule",

@@ -25,6 +25,11 @@ def decayed_rate(lr: mx.array, numbers: Numbers, t: mx.array) -> mx.array:
     return lr / (1 + (t - 1) * numbers.lr_decay)
 
 
+def warmed_up(t: mx.array, steps: mx.array) -> mx.array:
+    """min(1, t / steps), and exactly 1 from the last step of a warm-up on."""
+    return mx.where(t < steps, t / mx.maximum(steps, 1), 1)
+
+
 def velocity(
     momentum: mx.array, gain: mx.array | float, lookahead: mx.array | float | None
 ) -> Scalars:

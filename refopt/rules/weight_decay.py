@@ -3,7 +3,9 @@
 from refopt.arrays import Array
 
 
-def decay(x: Array, g: Array, lr: float, strength: float, decoupled: bool) -> tuple[Array, Array]:
+def decay(
+    x: Array, g: Array, lr: float | Array, strength: float, decoupled: bool
+) -> tuple[Array, Array]:
     """The parameter and the gradient after weight decay.
 
     `strength` is the rule's `weight_decay`, and lr the rate of this step, after any `lr_decay`.
