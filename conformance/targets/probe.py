@@ -161,7 +161,8 @@ def _keys(
     for by_value in (True, False):
         for name, (path, moment) in moments.items():
             own, usual = kept[path], [name, *USUAL_KEYS.get(name, "").split()]
-            for key in [*usual, *own] if by_value else usual:
+            # One number may be like any other by chance, so only its name tells its key.
+            for key in [*usual, *own] if by_value and moment.size > 1 else usual:
                 free = key in own and key not in keys.values() and own[key].size == moment.size
                 if free and (not by_value or _alike(own[key], moment)):
                     keys.setdefault(name, key)
