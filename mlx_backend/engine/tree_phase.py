@@ -16,7 +16,7 @@ from mlx_backend.kernels.sums import total
 from mlx_backend.state.tree_values import summing_rules
 
 Values = dict[str, mx.array]
-STEPPING = "packs that step"
+STEPPING = "some pack steps"
 
 
 def in_vectors(settings: refopt.Optimizer, values: Values) -> dict[Any, mx.array]:
@@ -60,8 +60,10 @@ def _totals(
 ) -> Values:
     parts: dict[tuple[str, bool], list[mx.array]] = defaultdict(lambda: [mx.zeros(1)])
     for stop in stops:
-        for name, terms in (measure(stop) | {STEPPING: mx.ones(1)}).items():
-            parts[name, stop.pack.members[0].partial].append(terms.reshape(-1))
+        partial = stop.pack.members[0].partial
+        parts[STEPPING, partial] = [mx.ones(1)]
+        for name, terms in measure(stop).items():
+            parts[name, partial].append(terms.reshape(-1))
 
     def summed(partial: bool) -> mx.array:
         return mx.concatenate([total(mx.concatenate(parts[name, partial])) for name in names])
