@@ -32,6 +32,7 @@ SETTINGS = {
     "Adagrad": {"eps", "initial_accumulator_value"},
     "AdaDelta": {"rho", "eps"},
     "Lion": {"betas"},
+    "ScheduleFreeAdamW": {"betas", "eps", "warmup_steps"},
     "Adafactor": {"eps", "decay_rate", "clip_threshold", "relative_step"},
     "Muon": {"momentum", "nesterov", "ns_steps", "ns_coefficients"},
 }
@@ -117,6 +118,8 @@ def targets(device: str | None) -> list[Target]:
     classes = {rule: by_name[rule.lower()] for rule in SETTINGS}
     without = {"Muon": ["any-rank"]}  # it gives other ranks to AdamW
     without["NAdam"] = ["missing-gradient"]  # all its parameters share one product of the mu
+    # Its average also counts the steps in which a parameter had no gradient.
+    without["ScheduleFreeAdamW"] = ["missing-gradient"]
     target = KerasTarget(classes, "keras", "keras", device, own_defaults=True, without=without)
     target.other_subjects["Clipping"] = target.FEATURES | CLIPPING.keys()
     return [target]

@@ -19,6 +19,9 @@ from conformance.targets.wrapper import Keywords, Wrapper
 from refopt.arrays import FLOATS, Array
 from refopt.rule import Rule
 
+DECAY = {"weight_decay": "weight_decay"}
+IN_CONTRIB = {"Muon": "muon", "AdEMAMix": "ademamix", "Prodigy": "prodigy"}
+IN_CONTRIB |= {"ScheduleFreeAdamW": "schedule_free_adamw"}
 # For each rule, our names for the arguments that optax has, and its own.
 ARGUMENTS = {
     "SGD": {"momentum": "momentum", "nesterov": "nesterov"},
@@ -34,6 +37,12 @@ ARGUMENTS = {
     "Adagrad": {"eps": "eps", "initial_accumulator_value": "initial_accumulator_value"},
     "AdaDelta": {"rho": "rho", "eps": "eps", "weight_decay": "weight_decay"},
     "Lion": {"betas": "", "weight_decay": "weight_decay"},
+    "AdaBelief": {"betas": "", "eps": "eps", "eps_root": "eps_root", **DECAY},
+    "Adan": {"betas": "", "eps": "eps", "eps_root": "eps_root", **DECAY},
+    "AdEMAMix": {"betas": "", "alpha": "alpha", "eps": "eps", **DECAY},
+    "ScheduleFreeAdamW": {"betas": "", "eps": "eps", "weight_lr_power": "weight_lr_power", **DECAY},
+    "Prodigy": {"d0": "estim_lr0", "d_coef": "estim_lr_coef", **DECAY}
+    | {name: name for name in ("betas", "beta3", "eps", "safeguard_warmup")},
     "Adafactor": {
         "eps": "",
         "decay_rate": "",
@@ -67,12 +76,15 @@ def update_rule(request: Request, learning_rate: float) -> Any:
     if rule == "Rprop":
         numbers = (*request["settings"]["etas"], *request["settings"]["step_sizes"])
         return optax.rprop(learning_rate, *numbers)
+    if "betas" in given and "betas" not in arguments:
+        arguments |= zip(("b1", "b2", "b3"), given["betas"], strict=False)
     if rule == "Adafactor":
         settings = request["settings"]
         arguments |= {"eps": settings["eps"][0], "decay_rate": -settings["decay_rate"]}
         arguments["dtype_momentum"] = "float64" if request["dtype"] == "float64" else "float32"
-    home = optax.contrib if rule == "Muon" else optax
-    update = getattr(home, "amsgrad" if given.get("amsgrad") else rule.lower())
+    if rule in IN_CONTRIB:
+        return getattr(optax.contrib, IN_CONTRIB[rule])(learning_rate, **arguments)
+    update = getattr(optax, "amsgrad" if given.get("amsgrad") else rule.lower())
     return update(learning_rate, **arguments)
 
 
@@ -146,6 +158,7 @@ class OptaxTarget(Wrapper):
         rules = dict.fromkeys(ARGUMENTS, update_rule)
         # Its Muon gives other ranks to Adam, and its Adafactor factors other shapes than ours.
         without = {"Muon": ["any-rank"], "Adafactor": ["set-state"]}
+        without["Prodigy"] = ["groups"]  # each part of a partition would have a d of its own
         super().__init__(rules, "optax", "optax", without=without)
         self.other_subjects["Clipping"] = self.FEATURES | {"max_grad_norm", "max_grad_value"}
 

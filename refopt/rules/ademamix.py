@@ -67,9 +67,9 @@ class AdEMAMix(Rule[AdEMAMixState]):
     def step(self, x: Array, g: Array, state: AdEMAMixState) -> tuple[Array, AdEMAMixState]:
         """One step, after decoupled weight decay.
 
-        while t < alpha_warmup:   alpha is replaced by alpha · t / alpha_warmup
-        while t < beta3_warmup:   p = t / beta3_warmup, and beta3 is replaced by the decay whose
-                                  half-life is (1 − p) · half_life(beta1) + p · half_life(beta3)
+        while t < alpha_warmup, alpha is replaced by alpha · t / alpha_warmup
+        while p = t / beta3_warmup < 1, beta3 is replaced by the decay whose
+            half-life is (1 − p) · half_life(beta1) + p · half_life(beta3)
         m ← beta1 · m + (1 − beta1) · g                 c1 = 1 − beta1^t
         v ← beta2 · v + (1 − beta2) · g²                c2 = 1 − beta2^t
         m_slow ← beta3 · m_slow + (1 − beta3) · g

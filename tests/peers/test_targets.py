@@ -55,6 +55,7 @@ CAUSES = {
         "optax's Adafactor computes its decay in float32": ["adafactor/*float64"],
         "optax's Rprop returns the previous step's move": ["rprop/*"],
         "optax's RAdam loses the digits of rho": ["radam/defaults", "radam/beta2-near-1"],
+        "optax's Prodigy divides 0 by 0": ["prodigy/zero-gradients", "prodigy/rough*"],
     },
     "keras": {
         **HALF,
@@ -63,6 +64,7 @@ CAUSES = {
         "Keras's Adafactor ignores `relative_step=False`": ["adafactor/*-step-4099"],
         "Keras sums a bfloat16 norm in bfloat16": ["clipping/bfloat16"],
         "Keras's Lion refuses": ["lion/low-betas"],
+        "Keras's ScheduleFreeAdamW decays the parameter": ["schedulefreeadamw/weight-decay"],
     },
     "mlx_optimizers": {
         **HALF,
