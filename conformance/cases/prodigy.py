@@ -1,5 +1,7 @@
 """Cases and mistakes for Prodigy."""
 
+from typing import Any
+
 import numpy as np
 
 import refopt
@@ -61,7 +63,12 @@ def cases() -> list[Case]:
     # The first steps are about d0 long, so they show only on small parameters.
     r = Recipes(refopt.Prodigy, LOUD, default_rate=1.0, default_size=2.0**-14)
     # d grows only while the gradients agree.
-    slope = {"x": np.array([1, -1, 1 / 2]), "g": [1, -1 / 4, -2], "steps": 6, "d0": 1 / 64}
+    slope: dict[str, Any] = {
+        "x": np.array([1, -1, 1 / 2]),
+        "g": [1, -1 / 4, -2],
+        "steps": 6,
+        "d0": 1 / 64,
+    }
     return [
         *battery.essential(r, {"weight_decay": 1 / 2}),
         r.case(

@@ -25,6 +25,9 @@ VARIANTS = [
     ("RMSprop", {"centered": True, "max_grad_value": 0.5}),
     ("Adafactor", {"eps": (0.0625, 0.001), "beta_1": 0.5, "clip_threshold": 0.5}),
     ("Adafactor", {"eps": (0.0625, 2.0), "eps_as_floor": True, "fixed_relative_step": 0.25}),
+    ("AdEMAMix", {"betas": (0.25, 0.75, 0.5), "alpha_warmup": 4.0, "beta3_warmup": 4.0}),
+    ("ScheduleFreeAdamW", {"warmup_steps": 4.0, "r": 0.5}),
+    ("Prodigy", {"d0": 0.5, "d_coef": 8.0, "bias_correction": True}),
     ("Twiddle", {"method": "gauss_newton", "grad_clip": 0.5}),
     *(
         (rule, {"manifold": manifold})
@@ -32,6 +35,10 @@ VARIANTS = [
         for manifold in (refopt.Sphere(), refopt.PoincareBall(), refopt.Lorentz())
     ),
 ]
+
+
+# For the rules that take three, or no first one of 0.
+BETAS = {"Adan": (0.0, 0.5, 0.75), "AdEMAMix": (0.0, 0.75, 0.5), "ScheduleFreeAdamW": (0.5, 0.75)}
 
 
 @pytest.fixture(autouse=True)
@@ -44,6 +51,7 @@ def as_graphs(unfused):
 def test_every_number_through_three_steps_with_zero_gradients(rule, own):
     kind, rng = rules()[rule], np.random.default_rng(0)
     settings = {k: SMOOTH.get(k, v) for k, v in kind().settings().items() if k in places(kind)}
+    settings |= {"betas": BETAS[rule]} if rule in BETAS else {}
     settings |= own
     start = own.get("manifold", refopt.Sphere()).random((3, 4), rng)
     weights, *gradients = rng.standard_normal((4, 3, 4)) * [[0], [1], [1]]

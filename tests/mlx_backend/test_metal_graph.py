@@ -8,6 +8,7 @@ import pytest
 import mlx_backend as optim
 from mlx_backend.kernels.counting import cost_of, cost_of_step, metal_graph
 from refopt.registry import rules
+from refopt.tree_values import has_tree_values
 from refopt.trees import flatten
 from tests.mlx_backend.helpers import packed
 from tests.support import (
@@ -21,6 +22,7 @@ from tests.support import (
 )
 
 CPU_ONLY = {"QRF", "SVD", "Inverse", "Cholesky", "LUF", "Eig", "Eigh"}
+ONE_PASS = [name for name in ELEMENTWISE if not has_tree_values(rules()[name]())]
 CURVED = [optim.Sphere(), optim.PoincareBall(), optim.Lorentz(), optim.Stiefel(), optim.Grassmann()]
 
 
@@ -112,7 +114,7 @@ def cost_per_tensor(make, x):
 
 @pytest.mark.parametrize(
     ("name", "state_dtype"),
-    [(n, s) for n in ELEMENTWISE for s in (None, "bfloat16", "int8") if takes_state_dtype(n, s)],
+    [(n, s) for n in ONE_PASS for s in (None, "bfloat16", "int8") if takes_state_dtype(n, s)],
 )
 @pytest.mark.parametrize("dtype", [mx.float32, mx.bfloat16, mx.float16], ids=str)
 @pytest.mark.parametrize("rounding", ["residual", "stochastic"])
@@ -130,13 +132,19 @@ def test_so_is_a_table_of_points(name, manifold):
     assert cost_per_tensor(make, manifold.random((110_000, 10))) == pytest.approx((1, 1), abs=0.001)
 
 
-@pytest.mark.parametrize("name", ELEMENTWISE)
+@pytest.mark.parametrize("name", ONE_PASS)
 def test_the_add_ons_add_no_dispatch_for_a_tensor(name):
     settings = settings_for(name) | {"ema": 0.99, "lookahead": (5, 0.5), "maximize": True}
     settings |= {"cautious": True, "cautious_decay": hasattr(rules()[name], "weight_decay")}
     plain, more = (partial(getattr(optim, name), **own) for own in (settings_for(name), settings))
     x = mx.ones((1100, 1001))
     assert cost_per_tensor(more, x) == pytest.approx(cost_per_tensor(plain, x), abs=0.001)
+
+
+@pytest.mark.parametrize("settings", [{}, {"ema": 0.99, "cautious": True}], ids=str)
+def test_a_sum_over_the_tree_adds_one_dispatch_and_a_copy_for_each_term(settings):
+    make = partial(optim.Prodigy, **settings)
+    assert cost_per_tensor(make, mx.ones((2200, 1001)))[0] == 1 + 1 + 2
 
 
 def test_clipping_adds_one_read_of_each_gradient():

@@ -112,7 +112,9 @@ def test_prodigy_keeps_one_d_through_groups_a_late_parameter_and_a_skipped_step(
     run.step(3, **slopes).check()
     assert shared(optimizer)["d"] > before["d"]
     for state in run.state.parameters.values():
-        assert shared(optimizer) == pytest.approx({k: float(v) for k, v in state.tree_values().items()}, rel=1e-5)
+        assert shared(optimizer) == pytest.approx(
+            {k: float(v) for k, v in state.tree_values().items()}, rel=1e-5
+        )
 
 
 def test_prodigy_refuses_groups_that_would_need_different_estimates():

@@ -24,6 +24,7 @@ both_ways = pytest.mark.parametrize("compiled", [False, True], ids=["plain", "co
 # Those that other settings would otherwise leave without an effect.
 NEEDS = {
     "ns_coefficients": {"ns_steps": 1},  # any more would overflow with these
+    **{name: {"d0": 0.25, "d_coef": 16.0} for name in ("beta3", "growth_rate")},
     "damping": {"method": "gauss_newton"},
     "clip_threshold": {"relative_step": False},
 }
@@ -65,6 +66,8 @@ def test_every_number_follows_a_schedule_as_the_reference_would(rule, name):
 
     def schedule(step, offset=0):
         return sign * (0.125 + 0.25 * step) + offset
+    def schedule(step):
+        return sign * (0.125 + 0.25 * step) + (name == "growth_rate")
 
     schedules = [partial(schedule, offset=offset) for offset in OFFSETS.get(name, [0] * count)]
     given = {"learning_rate": 0.25} | settings | {name: schedules if count > 1 else schedule}

@@ -8,6 +8,7 @@ import mlx_backend as optim
 from mlx_backend.kernels import narrow
 from mlx_backend.kernels.dtypes import from_numpy, to_numpy
 from refopt import narrow as specified
+from refopt.registry import rules
 from refopt.trees import flatten
 from tests.mlx_backend.helpers import module, on, packed, snapshot, stepper
 from tests.support import EUCLIDEAN, same_bits, settings_for
@@ -72,7 +73,7 @@ def test_16_bit_parameters_follow_a_float32_master(dtype):
 def test_float16_stays_finite_and_moves(name):
     for size in (0, 1e-4, 1e-3, 300):
         optimizer, x = (
-            getattr(optim, name)(1e-3, **settings_for(name)),
+            getattr(optim, name)(max(1e-3, rules()[name]().learning_rate), **settings_for(name)),
             mx.ones((1, 33), mx.float16),
         )
         new = run(optimizer, x, [mx.full((1, 33), size, mx.float16)])

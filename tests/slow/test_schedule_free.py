@@ -10,7 +10,7 @@ STEPS, WARMUP = 100_000, 1000
 
 
 def test_the_share_of_the_latest_point_after_100_000_steps():
-    """Each step of the warm-up rounds n a few times, and after it n is rounded once per doubling."""
+    """Each step of the warm-up rounds n a few times. After it, n is rounded once per doubling."""
     optimizer, x, g = (
         optim.ScheduleFreeAdamW(3e-3, warmup_steps=WARMUP),
         {"w": mx.ones(1)},
