@@ -77,9 +77,7 @@ def cases() -> list[Case]:
             **slope,
         ),
         r.case("d-stays", "prodigy-d-falls", shapes=[(3,), (2,)], steps=6, beta3=1 / 2),
-        r.case(
-            "growth-rate", "prodigy-growth-unlimited", **slope | {"d_coef": 16.0}, growth_rate=9 / 8
-        ),
+        r.case("growth-rate", "prodigy-growth-unlimited", **slope, d_coef=16.0, growth_rate=9 / 8),
         r.case("safeguard", "prodigy-safeguard-ignored", **slope, safeguard_warmup=True),
         r.case(
             "coupled-decay",

@@ -157,6 +157,8 @@ def test_each_dialect_follows_its_library_with_a_large_eps_and_a_change_of_rate(
         "momentum": 0.9,
         "weight_decay": 0.1,
     }
+    if (dialect, rule) == ("keras", "ScheduleFreeAdamW"):
+        del wanted["weight_decay"]  # docs/peers.md shows how that is broken
     settings = {
         k: v
         for k, v in wanted.items()
