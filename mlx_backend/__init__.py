@@ -56,6 +56,8 @@ from mlx_backend.rules.rmsprop import RMSprop
 from mlx_backend.rules.rprop import Rprop
 from mlx_backend.rules.schedule_free_adamw import ScheduleFreeAdamW
 from mlx_backend.rules.sgd import SGD
+from mlx_backend.rules.shampoo import Shampoo
+from mlx_backend.rules.soap import SOAP
 from mlx_backend.rules.twiddle import Twiddle
 from mlx_backend.schedules import warmup_stable_decay
 from refopt import (
@@ -77,6 +79,7 @@ __all__ = [
     "LAMB",
     "LARS",
     "SGD",
+    "SOAP",
     "SPD",
     "AdEMAMix",
     "AdaBelief",
@@ -120,6 +123,7 @@ __all__ = [
     "RuleOptimizer",
     "ScheduleFreeAdamW",
     "SecondMoment",
+    "Shampoo",
     "Sphere",
     "Stiefel",
     "TreeValue",

@@ -50,6 +50,8 @@ from refopt.rules.rmsprop import RMSprop, RMSpropState
 from refopt.rules.rprop import Rprop, RpropState
 from refopt.rules.schedule_free_adamw import ScheduleFreeAdamW, ScheduleFreeAdamWState
 from refopt.rules.sgd import SGD, SGDState
+from refopt.rules.shampoo import Shampoo, ShampooState
+from refopt.rules.soap import SOAP, SOAPState
 from refopt.rules.twiddle import Twiddle, TwiddleState
 from refopt.state import State
 from refopt.twiddle_pair import TwiddleOptState
@@ -60,6 +62,7 @@ __all__ = [
     "LAMB",
     "LARS",
     "SGD",
+    "SOAP",
     "SPD",
     "ASGDState",
     "AdEMAMix",
@@ -125,7 +128,10 @@ __all__ = [
     "SGDState",
     "ScheduleFreeAdamW",
     "ScheduleFreeAdamWState",
+    "SOAPState",
     "SecondMoment",
+    "Shampoo",
+    "ShampooState",
     "Sphere",
     "State",
     "Stiefel",

@@ -28,7 +28,7 @@ def chain(*matrices: mx.array) -> mx.array:
 
 def eigenvalues(a: mx.array) -> mx.array:
     """Those of sym(A) as a rising row, without a gradient."""
-    return _eigh(mx.stop_gradient(a))[0]
+    return eigh(mx.stop_gradient(a))[0]
 
 
 def sqrtm(a: mx.array) -> mx.array:
@@ -74,7 +74,7 @@ def clipped(function: Function, a: mx.array) -> mx.array:
 
     @mx.custom_function
     def mapped(a: mx.array) -> mx.array:
-        old, vectors = _eigh(a)
+        old, vectors = eigh(a)
         new = function(old)
         # After a large fall, adding the change to A would cancel.
         kept = largest(old) <= 2 * largest(new)
@@ -82,7 +82,7 @@ def clipped(function: Function, a: mx.array) -> mx.array:
 
     @mapped.vjp
     def _(a: mx.array, cotangent: mx.array, _: mx.array) -> mx.array:
-        old, vectors = _eigh(a)
+        old, vectors = eigh(a)
         new, turned = function(old), chain(transposed(vectors), sym(cotangent), vectors)
         gap, own = old - transposed(old), mx.where(new == mx.abs(old), mx.sign(old), 0)
         slopes = ratio(new - transposed(new), gap, own)
@@ -98,12 +98,12 @@ def clipped(function: Function, a: mx.array) -> mx.array:
 def _on_eigenvalues(function: Function, slope: Slope, a: mx.array) -> mx.array:
     @mx.custom_function
     def mapped(a: mx.array) -> mx.array:
-        values, vectors = _eigh(a)
+        values, vectors = eigh(a)
         return sym(chain(vectors * function(values), transposed(vectors)))
 
     @mapped.vjp
     def _(a: mx.array, cotangent: mx.array, _: mx.array) -> mx.array:
-        values, vectors = _eigh(a)
+        values, vectors = eigh(a)
         turned = chain(transposed(vectors), sym(cotangent), vectors)
         return sym(chain(vectors, slope(values, transposed(values)) * turned, transposed(vectors)))
 
@@ -127,18 +127,19 @@ def _on_singular_values(function: Function, slope: Slope, b: mx.array) -> mx.arr
     return cast(mx.array, mapped(b))
 
 
-def _eigh(a: mx.array) -> tuple[mx.array, mx.array]:
-    values, vectors = mx.linalg.eigh(_for_lapack(sym(a)), stream=mx.cpu)
+def eigh(a: mx.array) -> tuple[mx.array, mx.array]:
+    """The eigenvalues of sym(A) as a rising row, NaN unless A is finite, and the eigenvectors."""
+    values, vectors = mx.linalg.eigh(for_lapack(sym(a)), stream=mx.cpu)
     return mx.where(is_finite(sym(a)), values[..., None, :], mx.nan), vectors
 
 
 def _svd(b: mx.array) -> tuple[mx.array, mx.array, mx.array]:
-    left, values, right = mx.linalg.svd(_for_lapack(b), stream=mx.cpu)
+    left, values, right = mx.linalg.svd(for_lapack(b), stream=mx.cpu)
     # Rounding can take the least singular value to zero, which has no logarithm.
     values = mx.maximum(values[..., None, :], 1e-36)
     return left, mx.where(is_finite(b), values, mx.nan), right
 
 
-def _for_lapack(a: mx.array) -> mx.array:
-    # LAPACK's failure on a NaN would end the process, even in a step that is to be skipped.
+def for_lapack(a: mx.array) -> mx.array:
+    """Zeros for a matrix that is not finite, which would end the process even in a skipped step."""
     return mx.where(is_finite(a), a, unmerged_zero())
