@@ -13,6 +13,7 @@ from mlx_backend.contract.fields import decoded
 from mlx_backend.state import editing
 from mlx_backend.state.store import StateStore
 from refopt import trees
+from refopt.arrays import Kind
 from refopt.state import ADD_ON_ARRAYS
 
 SWITCHED_OFF = "switched_off"
@@ -32,6 +33,13 @@ def switch(store: StateStore, settings: refopt.Optimizer) -> None:
                 f"this setting would change the shape of {resized[0]} for parameter {path!r}. "
                 "Drop that parameter's state first"
             )
+        # Other arrays may mean nothing without it, as SOAP's moments do without their basis.
+        for name in rules[0].blank_state(shape).names_of(Kind.EXACT):
+            if name in old.keys() ^ new.keys() and (old | new)[name].ndim:
+                raise ValueError(
+                    f"this setting would add or drop {name} for parameter {path!r}. "
+                    "Drop that parameter's state first"
+                )
         for name in sorted(old.keys() & fields.keys() - {*new, *ADD_ON_ARRAYS}):
             if partial:
                 raise ValueError(f"the state is sharded, so its {name} cannot be switched off")
