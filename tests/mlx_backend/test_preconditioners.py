@@ -13,6 +13,7 @@ from tests.mlx_backend.beside import Beside, assert_close, in_numpy, random_tree
 from tests.mlx_backend.helpers import on
 from tests.support import same_bits
 
+pytestmark = pytest.mark.usefixtures("unfused")
 # Sides that differ by more than one would leave SOAP's first bases open.
 SHAPES = [(3, 4), (3, 4), (2, 2), (5,), ()]
 # With these, no step magnifies float32's rounding.
@@ -62,12 +63,13 @@ def test_a_compiled_step_is_right_and_skips_them_too_if_it_was_planned(make, pla
 def test_equal_decompositions_survive_compilation(make):
     mx.enable_compile()
     optimizer, g = make(), mx.array([[2.0, 1.0], [1.0, 3.0]])
-    optimizer.init(tree := {"a": g, "b": g})
-    step = mx.compile(
-        lambda g: optimizer.apply_gradients({"a": g, "b": g}, tree),
-        *[optimizer.state] * 2,
-    )
-    new = [step(g) for _ in range(2)][-1]
+
+    @mx.compile
+    def two_steps(g):
+        tree = {"a": g, "b": g}
+        return optimizer.apply_gradients(tree, optimizer.apply_gradients(tree, tree))
+
+    new = two_steps(g)
     assert mx.array_equal(new["a"], new["b"]) and (new["a"] < g).any()
 
 
@@ -159,6 +161,14 @@ def test_shampoo_gives_a_vector_the_steps_of_adam():
     x, adam = random_tree(0, [(5,), ()]), optim.Adam(0.1, (0.9, 0.99))
     expected = in_numpy(stepped(adam, x, range(6)))
     assert_close(stepped(optim.Shampoo(0.1), x, range(6)), expected, 1e-6)
+
+
+@pytest.mark.parametrize(("name", "value"), [("batch_axes", 1), ("max_precondition_dim", 3)])
+def test_the_layout_cannot_change_once_there_is_state(make, name, value):
+    run = Beside(make(), random_tree(0, [(4, 2, 2)])).step(2)
+    with pytest.raises(ValueError, match=r"'w0'.*the state's left_statistics.*a new optimizer"):
+        setattr(run.optimizer, name, value)
+    run.step(2).check()
 
 
 @pytest.mark.parametrize("kind", [refopt.Shampoo, refopt.SOAP])
