@@ -14,6 +14,7 @@ RIEMANNIAN = [name for name, kind in rules().items() if issubclass(kind, Riemann
 EUCLIDEAN = [name for name in rules() if name not in (*RIEMANNIAN, "Twiddle")]
 ELEMENTWISE = [name for name in EUCLIDEAN if rules()[name]().elementwise]
 IN_MLX_TOO = [name for name in rules() if hasattr(mlx.optimizers, name)]
+DECOMPOSING = [name for name, kind in rules().items() if hasattr(kind, "precondition_frequency")]
 MANIFOLDS = [
     (refopt.Sphere(), (3, 5)),
     (refopt.PoincareBall(c=0.7), (3, 5)),
@@ -27,6 +28,8 @@ MANIFOLDS = [
 def settings_for(rule):
     """Settings under which the rule has state to lose."""
     settings = {"momentum": 0.9} if rule in ("SGD", "RiemannianSGD") else {}
+    if rule == "Shampoo":  # float32 rounds an eigenvalue of zero to about the default damping
+        settings = {"damping": 0.25}
     return settings | ({"manifold": refopt.Sphere()} if rule in RIEMANNIAN else {})
 
 

@@ -11,9 +11,11 @@ from mlx_backend.contract.update import update_of
 from mlx_backend.optimizers.settings import CLIPPING, entries_of
 from refopt.registry import rules
 from tests.mlx_backend.helpers import on
+from tests.support import DECOMPOSING
 
 # Values at which the steps are smooth enough for a difference to be a derivative.
 SMOOTH = {"learning_rate": 0.125, "eps": 0.0625, "momentum": 0.5, "betas": (0.0, 0.75)}
+SMOOTH |= {"beta1": 0.5, "beta2": 0.75}
 SMOOTH |= {"alpha": 0.75, "rho": 0.75, "damping": 0.25, "ns_coefficients": (1.5, -0.75, 0.25)}
 # These scale a direction to a fixed length, so under a zero gradient the least decay is a jump.
 OWN = {"LAMB": {"weight_decay": 0.25}, "LARS": {"weight_decay": 0.25, "trust_coefficient": 0.5}}
@@ -53,6 +55,8 @@ def test_every_number_through_three_steps_with_zero_gradients(rule, own):
     settings = {k: SMOOTH.get(k, v) for k, v in kind().settings().items() if k in places(kind)}
     settings |= {"betas": BETAS[rule]} if rule in BETAS else {}
     settings |= own
+    if rule in DECOMPOSING:  # MLX cannot differentiate a decomposition
+        settings |= {"max_precondition_dim": 0}
     start = own.get("manifold", refopt.Sphere()).random((3, 4), rng)
     weights, *gradients = rng.standard_normal((4, 3, 4)) * [[0], [1], [1]]
     weights[0] = 1

@@ -12,6 +12,7 @@ from refopt.tree_values import has_tree_values
 from refopt.trees import flatten
 from tests.mlx_backend.helpers import packed
 from tests.support import (
+    DECOMPOSING,
     ELEMENTWISE,
     EUCLIDEAN,
     RIEMANNIAN,
@@ -58,7 +59,8 @@ def test_euclidean_steps(name, dtype, limit):
     optimizer = getattr(optim, name)(
         rate_for(name, optim.cosine_decay(0.1, 9)), **settings_for(name), **{limit: 1.0}
     )
-    assert not lacking_in_step(optimizer, mx.ones((4, 2), dtype), sparse=takes_row_gradients(name))
+    lacking = lacking_in_step(optimizer, mx.ones((4, 2), dtype), sparse=takes_row_gradients(name))
+    assert lacking <= ({"Eigh", "QRF"} if name in DECOMPOSING else set())  # on the CPU's stream
 
 
 @pytest.mark.parametrize("state_dtype", ["bfloat16", "int8"])

@@ -60,7 +60,8 @@ def points(seed):
 
 @pytest.mark.parametrize(("rule", "name"), NUMBERS)
 def test_every_number_follows_a_schedule_as_the_reference_would(rule, name):
-    settings = settings_for(rule) | NEEDS.get(name, {})
+    needs = {k: v for k, v in NEEDS.get(name, {}).items() if hasattr(rules()[rule], k)}
+    settings = settings_for(rule) | needs
     settings |= {"max_grad_norm": 0.5} if name == "clip_eps" else {}
     count, sign = len(places(rules()[rule])[name]), -1 if name == "decay_rate" else 1
 

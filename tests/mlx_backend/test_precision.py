@@ -76,7 +76,7 @@ def test_float16_stays_finite_and_moves(name):
             getattr(optim, name)(max(1e-3, rules()[name]().learning_rate), **settings_for(name)),
             mx.ones((1, 33), mx.float16),
         )
-        new = run(optimizer, x, [mx.full((1, 33), size, mx.float16)])
+        new = run(optimizer, x, [mx.full((1, 33), size, mx.float16)] * 2)
         assert new.dtype == mx.float16 and mx.isfinite(new).all()
         assert (
             size < 300

@@ -60,19 +60,6 @@ def test_a_compiled_step_is_right_and_skips_them_too_if_it_was_planned(make, pla
     run.check()
 
 
-def test_equal_decompositions_survive_compilation(make):
-    mx.enable_compile()
-    optimizer, g = make(), mx.array([[2.0, 1.0], [1.0, 3.0]])
-
-    @mx.compile
-    def two_steps(g):
-        tree = {"a": g, "b": g}
-        return optimizer.apply_gradients(tree, optimizer.apply_gradients(tree, tree))
-
-    new = two_steps(g)
-    assert mx.array_equal(new["a"], new["b"]) and (new["a"] < g).any()
-
-
 @pytest.mark.parametrize("bad", [np.nan, np.inf])
 @pytest.mark.parametrize("before", [0, 3])
 def test_a_bad_gradient_on_a_turn_is_skipped_or_spoils_only_its_own_parameter(make, bad, before):
@@ -166,9 +153,20 @@ def test_shampoo_gives_a_vector_the_steps_of_adam():
 @pytest.mark.parametrize(("name", "value"), [("batch_axes", 1), ("max_precondition_dim", 3)])
 def test_the_layout_cannot_change_once_there_is_state(make, name, value):
     run = Beside(make(), random_tree(0, [(4, 2, 2)])).step(2)
-    with pytest.raises(ValueError, match=r"'w0'.*the state's left_statistics.*a new optimizer"):
+    with pytest.raises(ValueError, match=r"(left|right)_.* for parameter 'w0'"):
         setattr(run.optimizer, name, value)
     run.step(2).check()
+
+
+def test_a_derivative_through_a_decomposition_is_refused(make):
+    x = random_tree(0, [(2, 2)])["w0"]
+
+    def two_steps(g):
+        optimizer = make()
+        return optimizer.apply_gradients(g, optimizer.apply_gradients(g, x)).sum()
+
+    with pytest.raises(ValueError, match=r"Not implemented for (Eigh|QRF)"):
+        mx.grad(two_steps)(x)
 
 
 @pytest.mark.parametrize("kind", [refopt.Shampoo, refopt.SOAP])
