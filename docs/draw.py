@@ -26,6 +26,10 @@ TRAJECTORIES: dict[str, dict[str, Any]] = {
     "rmsprop": {"RMSprop": refopt.RMSprop(0.15, 0.9), "Adagrad": refopt.Adagrad(0.15)},
     "adam": {"Adam": refopt.Adam(0.1), "uncorrected, as in MLX": refopt.Adam.like("mlx", 0.1)},
     "matrices": {"Muon": refopt.Muon(0.15, 0.5, 0.0), "Adafactor": refopt.Adafactor(0.15)},
+    "preconditioners": {
+        "Shampoo": refopt.Shampoo(0.1, precondition_frequency=2),
+        "SOAP": refopt.SOAP(0.1, (0.9, 0.99), weight_decay=0.0),
+    },
     "sphere": on(refopt.Sphere()),
     "disk": on(refopt.PoincareBall()),
 }

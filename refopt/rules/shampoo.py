@@ -102,8 +102,9 @@ class Shampoo(Rule[ShampooState]):
         v ← beta2 · v + (1 − beta2) · g²        c2 = 1 − beta2^t
         L ← beta2 · L + (1 − beta2) · g·gᵀ
         R ← beta2 · R + (1 − beta2) · gᵀ·g
-        on a turn:  P_L ← (L / c2 + δ · I)^(−1/4)     δ = matrix_eps + damping · largest eigenvalue
-                    P_R ← (R / c2 + δ · I)^(−1/4)     with one side only, the power is −1/2
+        on a turn, with δ = matrix_eps + damping · that side's largest eigenvalue:
+            P_L ← (L / c2 + δ · I)^(−1/4)       with one side only, the power is −1/2
+            P_R ← (R / c2 + δ · I)^(−1/4)
         d = P_L · (m / c1) · P_R
         a = (m / c1) / (√(v / c2) + eps)
         x ← x − lr · d · ‖a‖ / ‖d‖

@@ -119,8 +119,10 @@ class SOAP(Rule[SOAPState]):
             eps = self.eps / np.sqrt(c2) if self.eps_hat else self.eps
             n = m / c1 / floored(np.sqrt(v / c2) + eps)
             move = lr * between(q_left, n, _transposed(q_right)).reshape(x.shape)
-            x, _ = decay(x - move if self.decay_last else x, g, lr, self.weight_decay, True)
-            x = x if self.decay_last else x - move
+            if self.decay_last:
+                x = decay(x - move, g, lr, self.weight_decay, decoupled=True)[0]
+            else:
+                x = decay(x, g, lr, self.weight_decay, decoupled=True)[0] - move
         beta = beta2 if self.shampoo_beta is None else self.shampoo_beta
         left, right = accumulated(state.left_statistics, state.right_statistics, g, beta, 1 - beta)
         if is_turn(t, self.precondition_frequency):
