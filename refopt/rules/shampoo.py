@@ -89,6 +89,14 @@ class Shampoo(Rule[ShampooState]):
     bias_correction: bool = True
     decoupled_decay: bool = True
 
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.cautious_decay and not self.decoupled_decay:
+            raise ValueError(
+                "Shampoo: cautious_decay needs decoupled_decay, since a decay that is part of the "
+                "statistics cannot be left out for single elements"
+            )
+
     def init(self, x: Array) -> ShampooState:
         """The averages start at zero, and the roots as the identity."""
         layout = layout_of(self, x.shape)

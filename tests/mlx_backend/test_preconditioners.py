@@ -173,3 +173,15 @@ def test_a_derivative_through_a_decomposition_is_refused(make):
 def test_a_period_must_be_a_positive_whole_number(kind):
     with pytest.raises(ValueError, match="precondition_frequency must lie in"):
         kind(precondition_frequency=0)
+
+
+def test_shampoo_refuses_a_cautious_decay_that_would_enter_its_statistics():
+    with pytest.raises(ValueError, match="cautious_decay needs decoupled_decay"):
+        optim.Shampoo(cautious_decay=True, decoupled_decay=False)
+
+
+def test_an_infinite_element_stays_and_spoils_nothing(make):
+    x = random_tree(0, SHAPES)
+    x["w0"][0, 0] = -mx.inf
+    run = Beside(make(weight_decay=0.5), x).step(4).check()
+    assert (~mx.isfinite(run.parameters["w0"])).sum() == 1
