@@ -94,7 +94,12 @@ def _runs(recipes: Recipes, small: Shape) -> Iterator[Case]:
     for dialect in recipes.kind.DIALECTS:
         name = f"like-{dialect}"
         case = recipes.case(
-            name, "state-dropped", shapes=[small] * 2, steps=8, joins=3, needs=[name]
+            option_names([name]),
+            "state-dropped",
+            shapes=[small] * 2,
+            steps=8,
+            joins=3,
+            needs=[name],
         )
         yield replace(case, request=in_dialect(case.request, dialect))
 
