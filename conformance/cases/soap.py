@@ -76,8 +76,8 @@ def cases() -> list[Case]:
     idle = r.case("zero-gradients", "zero-gradient-skipped", shapes=[(2, 2)], steps=5)
     for step in idle.request["steps"][1::2]:
         step["gradients"]["w"] *= 0
-    name = "like-pytorch_optimizer"
-    like = r.case(name, "state-dropped", shapes=[(2, 2)], steps=8, needs=[name])
+    needs = ["like-pytorch_optimizer"]
+    like = r.case("like-pytorch-optimizer", "state-dropped", shapes=[(2, 2)], steps=8, needs=needs)
     own = [
         # These four replace essential cases. One has a parameter that joins late, which the
         # dialect does not copy. One starts from a zero gradient, and two end before anything moves.
