@@ -46,6 +46,7 @@ from mlx_backend.rules.ademamix import AdEMAMix
 from mlx_backend.rules.lion import Lion
 from mlx_backend.rules.muon import Muon
 from mlx_backend.rules.nadam import NAdam
+from mlx_backend.rules.normuon import NorMuon
 from mlx_backend.rules.own import Rule, register, unregister
 from mlx_backend.rules.radam import RAdam
 from mlx_backend.rules.prodigy import Prodigy
@@ -105,6 +106,7 @@ __all__ = [
     "Muon",
     "NAdam",
     "NonNegative",
+    "NorMuon",
     "Optimizer",
     "PoincareBall",
     "Positive",

@@ -43,6 +43,7 @@ from refopt.rules.ademamix import AdEMAMix, AdEMAMixState
 from refopt.rules.lion import Lion, LionState
 from refopt.rules.muon import Muon, MuonState
 from refopt.rules.prodigy import Prodigy, ProdigyState
+from refopt.rules.normuon import NorMuon, NorMuonState
 from refopt.rules.riemannian_adagrad import RiemannianAdagrad, RiemannianAdagradState
 from refopt.rules.riemannian_adam import RiemannianAdam, RiemannianAdamState
 from refopt.rules.riemannian_sgd import RiemannianSGD, RiemannianSGDState
@@ -102,6 +103,8 @@ __all__ = [
     "NAdam",
     "NAdamState",
     "NonNegative",
+    "NorMuon",
+    "NorMuonState",
     "Optimizer",
     "OptimizerState",
     "PoincareBall",

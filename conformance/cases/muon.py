@@ -12,8 +12,8 @@ MISTAKES = [
         (
             "muon-scale-from-unflattened-shape",
             "The scale k is read from the last two axes, not from the flattened matrix.",
-            "rows, columns = o.shape",
-            "rows, columns = x.shape[-2:]",
+            "*o.shape[1:]",
+            "*x.shape[-2:]",
         ),
         (
             "muon-scale-missing",
@@ -21,12 +21,18 @@ MISTAKES = [
             "lr * k *",
             "lr *",
         ),
+    ),
+    *mistakes_in(
+        refopt.Muon.scale_factor,
         (
             "muon-scale-forced",
             'The step is scaled although scale is "none".',
             "'none': 1",
             "'none': max(1, rows / columns)",
         ),
+    ),
+    *mistakes_in(
+        refopt.Muon.direction,
         (
             "muon-nesterov-ignored",
             "The Nesterov switch has no effect.",

@@ -13,6 +13,7 @@ from refopt.registry import rule_named
 # declares the setting by name.
 LATER_SETTINGS = {
     "ns_coefficients": {"Muon"},
+    **{name: {"Muon", "NorMuon"} for name in ("polar_express", "ns_dtype", "batch_axes")},
     "plain_decay": {"RiemannianSGD", "RiemannianAdam", "RiemannianAdagrad"},
     "eps_as_floor": {"Adam", "AdamW", "RMSprop"},
     "bias_correction": {"RMSprop"},
@@ -49,6 +50,8 @@ def settings_of(configuration: Configuration) -> dict[str, Any]:
     later = later_settings(type(configuration).__name__)
     left_out = {"type", "dialect"} | (later - configuration.non_defaults().keys())
     fields = refopt.into_item(configuration)
+    if fields.get("batch_axes") == 0:  # a request has no modules, so that is its default
+        left_out.add("batch_axes")
     return {name: value for name, value in fields.items() if name not in left_out}
 
 

@@ -11,6 +11,7 @@ import mlx.optimizers
 import refopt
 from mlx_backend.engine import turns
 from mlx_backend.engine.stepper import Stepper
+from mlx_backend.engine.ties import holders_in
 from mlx_backend.engine.trees import shaped_like
 from mlx_backend.kernels import device
 from mlx_backend.optimizers.attributes import refuse_idle_attribute
@@ -18,7 +19,7 @@ from mlx_backend.optimizers.evaluating import Evaluates
 from mlx_backend.optimizers.groups import GroupSettings
 from mlx_backend.optimizers.hyperparameters import Hyperparameters, Number
 from mlx_backend.optimizers.saving import SavesRun
-from mlx_backend.optimizers.settings import CLIPPING, with_plain_zeros
+from mlx_backend.optimizers.settings import CLIPPING, kind_in, with_plain_zeros
 from mlx_backend.optimizers.state_source import StateSource
 from mlx_backend.optimizers.whole_update import update_wholly
 from mlx_backend.state.for_mlx import state_for_mlx
@@ -169,6 +170,17 @@ class RuleOptimizer(SavesRun, Evaluates, mlx.optimizers.Optimizer):
         """The groups, whose settings can be read and set as attributes."""
         numbers = range(len(self._store.settings.groups))
         return tuple(GroupSettings(self._hyperparameters, number, self._set) for number in numbers)
+
+    def rule_names(self, parameters: Tree) -> dict[str, str]:
+        """For the path of each trainable parameter, the name of the rule that steps it."""
+        settings, known = self._store.settings, self._store.parameters
+        leaves, names = trees.flatten(trainable(parameters)), {}
+        holders = holders_in(settings, parameters, self._store.holders)
+        for path, x in leaves.items():
+            holder = holders.get(path, path)
+            group = known[holder].group if holder in known else settings.group_of(holder, x)
+            names[path] = kind_in(settings, group).__name__
+        return names
 
     def transaction(self) -> UndoneOnError:
         """A block whose steps and changes of state or settings are undone if it raises.

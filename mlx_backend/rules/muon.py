@@ -1,4 +1,4 @@
-"""Muon, on a batch of matrices of one shape."""
+"""Muon, and the parts of its step that NorMuon shares."""
 
 import math
 from collections.abc import Sequence
@@ -14,7 +14,7 @@ from mlx_backend.contract.update import Coefficients, Scalars, Update, implement
 from mlx_backend.kernels.norms import root
 from mlx_backend.kernels.sums import LONGEST
 from mlx_backend.kernels.workarounds import fusion_barrier, kernel_input
-from mlx_backend.optimizers.base import RuleOptimizer
+from mlx_backend.optimizers.hidden_layers import HiddenLayersOptimizer
 from mlx_backend.optimizers.hyperparameters import Number
 from mlx_backend.optimizers.signatures import Shared, declared
 from mlx_backend.rules.coefficients import (
@@ -22,10 +22,13 @@ from mlx_backend.rules.coefficients import (
     weight_decay,
     with_l2,
 )
+from refopt.rules.polar_express import POLAR_EXPRESS_MARGIN, polar_express
 
 # Sums and matrix products add along an axis one by one, which costs digits if it is long.
 # A matrix with a side beyond LONGEST is therefore cut into blocks, whose results are added.
 BLOCK = 4096
+
+Polynomial = list[mx.array]  # a, b and c
 
 
 @implements(refopt.Muon)
@@ -45,32 +48,25 @@ class MuonUpdate(Update):
             "of_g": of_g,
             "eps": numbers.eps,
             "rate": lr,
-            **dict(zip("abc", numbers.ns_coefficients, strict=True)),
+            **_polynomials(rule, numbers),
         }
 
     @staticmethod
     def update(
         rule: refopt.Muon, coef: Coefficients, x: mx.array, g: mx.array, state: Moments
     ) -> mx.array:
-        g = with_l2(coef, x, g)
-        m = state.put("velocity", coef.momentum * state["velocity"] + coef.gain * g)
-        d = coef.of_m * m + coef.of_g * g
-        if len(state.shape) < 2:
+        d = direction(coef, x, g, state)
+        if x.ndim < 2:
             return coef.keep * x - coef.rate * d
-        rows, columns = state.shape[0], math.prod(state.shape[1:])
-        o = _normalized(_in_blocks(d.reshape(-1, rows, columns)), coef.eps, rule.eps_as_floor)
-        o = _newton_schulz(o, coef, rule.ns_steps, tall=rows > columns)
-        o = _from_blocks(o, rows, columns).reshape(x.shape)
-        aspect = {"rows": rows / columns, "columns": columns / rows, "none": 1}.get(rule.scale)
-        gain = math.sqrt(max(1, aspect) if aspect else max(rows, columns) / 25)
-        return coef.keep * x - fusion_barrier(coef.rate * kernel_input(gain)) * o
+        o = orthogonalized(rule, coef, d)
+        return coef.keep * x - scaled_rate(rule, coef, *o.shape[1:]) * o.reshape(x.shape)
 
     @staticmethod
     def only_shrinks(rule: refopt.Muon) -> bool:
         return rule.decoupled_decay
 
 
-class Muon(RuleOptimizer):
+class Muon(HiddenLayersOptimizer):
     """`refopt.Muon` on MLX."""
 
     SPEC = refopt.Muon
@@ -85,6 +81,9 @@ class Muon(RuleOptimizer):
         ns_steps: int = 5,
         *,
         ns_coefficients: Sequence[Number] = (3.4445, -4.775, 2.0315),
+        polar_express: bool = False,
+        ns_dtype: Literal["bfloat16"] | None = None,
+        batch_axes: int | None = None,
         eps: Number = 1e-7,
         scale: Literal["rows", "columns", "adamw", "none"] = "rows",
         decoupled_decay: bool = True,
@@ -93,6 +92,43 @@ class Muon(RuleOptimizer):
         eps_as_floor: bool = True,
         **shared: Unpack[Shared],
     ) -> None: ...
+
+
+def direction(coef: Coefficients, x: mx.array, g: mx.array, state: Moments) -> mx.array:
+    """Update the momentum, and return what is to be orthogonalized."""
+    g = with_l2(coef, x, g)
+    m = state.put("velocity", coef.momentum * state["velocity"] + coef.gain * g)
+    return coef.of_m * m + coef.of_g * g
+
+
+def orthogonalized(rule: refopt.Muon, coef: Coefficients, d: mx.array) -> mx.array:
+    """The result has the three axes (matrix, row, column)."""
+    axes = min(rule.batch_axes or 0, d.ndim - 2)
+    rows, columns = d.shape[axes], math.prod(d.shape[axes + 1 :])
+    o = _normalized(rule, _in_blocks(d.reshape(-1, rows, columns)), coef.eps)
+    polynomials = [[getattr(coef, name) for name in _names(rule, i)] for i in range(rule.ns_steps)]
+    iterate = _newton_schulz_in_bfloat16 if rule.ns_dtype else _newton_schulz
+    return _from_blocks(iterate(o, polynomials, rows > columns), rows, columns)
+
+
+def scaled_rate(rule: refopt.Muon, coef: Coefficients, rows: int, columns: int) -> mx.array:
+    """The rate times the factor k of a matrix of this shape."""
+    aspect = {"rows": rows / columns, "columns": columns / rows, "none": 1}.get(rule.scale)
+    gain = math.sqrt(max(1, aspect) if aspect else max(rows, columns) / 25)
+    return fusion_barrier(coef.rate * kernel_input(gain))
+
+
+def _names(rule: refopt.Muon, iteration: int) -> list[str]:
+    """Those of the coefficients of one iteration's polynomial."""
+    return [f"{name}{iteration if rule.polar_express else 0}" for name in "abc"]
+
+
+def _polynomials(rule: refopt.Muon, numbers: Numbers) -> Scalars:
+    named: Scalars = {}
+    for i in range(rule.ns_steps):
+        values = polar_express(i) if rule.polar_express else numbers.ns_coefficients
+        named.update(zip(_names(rule, i), values, strict=True))
+    return named
 
 
 def _in_blocks(d: mx.array) -> mx.array:
@@ -114,22 +150,39 @@ def _from_blocks(o: mx.array, rows: int, columns: int) -> mx.array:
     return o.swapaxes(1, 2).reshape(len(o), rows, -1)[:, :, :columns]
 
 
-def _normalized(d: mx.array, eps: mx.array, eps_as_floor: bool) -> mx.array:
+def _normalized(rule: refopt.Muon, d: mx.array, eps: mx.array) -> mx.array:
     """Each matrix over its Frobenius norm. Scaling first keeps squares and norm in range."""
     peak = mx.abs(mx.stop_gradient(d)).max((1, 2, 3), keepdims=True)
     peak = fusion_barrier(mx.clip(peak, 1e-30, 1e30))
     d, eps = d / peak, eps / peak
     size = root(mx.square(d).sum(3, keepdims=True).sum(2, keepdims=True).sum(1, keepdims=True))
-    size = mx.maximum(size, eps) if eps_as_floor else size + eps
+    if rule.polar_express:
+        size = POLAR_EXPRESS_MARGIN * size
+    size = mx.maximum(size, eps) if rule.eps_as_floor else size + eps
     return d / fusion_barrier(mx.where(size == 0, 1, size))
 
 
-def _newton_schulz(o: mx.array, coef: Coefficients, steps: int, tall: bool) -> mx.array:
+def _newton_schulz(o: mx.array, polynomials: list[Polynomial], tall: bool) -> mx.array:
     """o ← (a + A·(b + c·A))·o, where A is the Gram matrix of the shorter side."""
     identity = mx.array(np.eye(o.shape[3 if tall else 2]), o.dtype)
-    a, b = coef.a * identity, coef.b * identity
-    for _ in range(steps):
-        gram = (o.swapaxes(2, 3) @ o if tall else o @ o.swapaxes(2, 3)).sum(1, keepdims=True)
-        polynomial = mx.addmm(a, gram, b + coef.c * gram)
+    for a, b, c in polynomials:
+        gram = _grams(o, tall).sum(1, keepdims=True)
+        polynomial = mx.addmm(a * identity, gram, b * identity + c * gram)
         o = o @ polynomial if tall else polynomial @ o
     return o
+
+
+def _newton_schulz_in_bfloat16(o: mx.array, polynomials: list[Polynomial], tall: bool) -> mx.array:
+    """o ← a·o + (b·A + c·A²)·o. Rounding a and b into a matrix would change the polynomial."""
+    dtype, o = o.dtype, o.astype(mx.bfloat16)
+    for a, b, c in polynomials:
+        gram = _grams(o, tall)
+        if gram.shape[1] > 1:
+            gram = gram.astype(dtype).sum(1, keepdims=True).astype(mx.bfloat16)
+        rest = (b * gram + c * (gram @ gram)).astype(mx.bfloat16)
+        o = (a * o + (o @ rest if tall else rest @ o)).astype(mx.bfloat16)
+    return o.astype(dtype)
+
+
+def _grams(o: mx.array, tall: bool) -> mx.array:
+    return o.swapaxes(2, 3) @ o if tall else o @ o.swapaxes(2, 3)

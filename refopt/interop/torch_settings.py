@@ -43,6 +43,8 @@ PASSED_OVER = {"params", "param_names", "name", "foreach", "fused", "capturable"
 PASSED_OVER |= {"initial_lr", "max_lr", "min_lr", "swa_lr", "base_momentum", "max_momentum"}
 # Our settings that are no mathematics either.
 STORAGE = {"state_dtype", "rounding", "dialect"}
+# Nor are these there: its Muon takes only matrices, and always iterates in bfloat16.
+STORAGE |= {"batch_axes", "ns_dtype"}
 # Switches that do nothing while another setting is off.
 DEPENDS_ON = {
     "decoupled_decay": "weight_decay",

@@ -12,13 +12,14 @@ from typing import Annotated, ClassVar, Literal
 
 import numpy as np
 
-from refopt.arrays import Array, FirstMoment, zeros
+from refopt.arrays import Array, FirstMoment, dtype_named, zeros
 from refopt.configuration import Dialects
 from refopt.registry import register
 from refopt.rule import Rule
+from refopt.rules.polar_express import POLAR_EXPRESS_MARGIN, polar_express
 from refopt.rules.weight_decay import decay
 from refopt.state import State
-from refopt.validation import DecayRate, NonNegative, Positive, Range
+from refopt.validation import Count, DecayRate, NonNegative, Positive, Range
 
 Finite = Annotated[float, Range(-math.inf, open=True)]
 
@@ -35,8 +36,8 @@ class MuonState(State):
 class Muon(Rule[MuonState]):
     """Momentum, orthogonalized.
 
-    A tensor of more than two axes is a matrix with one row per index of its first axis. A vector
-    or scalar steps along d itself; in practice, give those to AdamW with a `Group`.
+    A tensor of more than two axes is a matrix with one row per index of its first axis, unless it
+    has `batch_axes`. A vector or scalar steps along d itself; in practice, give those to AdamW.
 
     Args:
         momentum: How much of m survives a step.
@@ -44,6 +45,11 @@ class Muon(Rule[MuonState]):
         nesterov: Look one step ahead. Otherwise d = m.
         ns_steps: The number of Newton–Schulz iterations.
         ns_coefficients: a, b and c of the polynomial that each iteration applies.
+        polar_express: Give each iteration the polynomial that Amsel et al. (2025) found for it.
+        ns_dtype: "bfloat16" rounds the matrices of the iterations to that.
+        batch_axes: How many leading axes count matrices that are orthogonalized one by one, as in
+            a stack of experts. The last two axes never do. With None, the backend tells from the
+            module that holds the parameter, and the reference takes 0.
         eps: Keeps the norm that d is divided by away from zero.
         scale: k is √max(1, rows / columns) for "rows", the reverse for "columns", 1 for "none",
             and 0.2 · √max(rows, columns) for "adamw", which gives steps of AdamW's size.
@@ -63,12 +69,23 @@ class Muon(Rule[MuonState]):
     ns_steps: Annotated[int, Range(0, 100)] = 5
     _: KW_ONLY
     ns_coefficients: tuple[Finite, Finite, Finite] = (3.4445, -4.775, 2.0315)
+    polar_express: bool = False
+    ns_dtype: Literal["bfloat16"] | None = None
+    batch_axes: Count | None = None
     eps: Positive = 1e-7
     scale: Literal["rows", "columns", "adamw", "none"] = "rows"
     decoupled_decay: bool = True
     average_gradients: bool = True
     bias_correction: bool = False
     eps_as_floor: bool = True
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.polar_express and self.ns_coefficients != Muon.ns_coefficients:
+            raise ValueError(
+                f"{type(self).__name__}: polar_express has coefficients of its own, "
+                "so ns_coefficients would do nothing"
+            )
 
     def init(self, x: Array) -> MuonState:
         """The momentum starts at zero."""
@@ -82,31 +99,48 @@ class Muon(Rule[MuonState]):
         o = orthogonalize(d)
         x ← x − lr · k · o                      k = √max(1, rows / columns)
         """
-        t, lr, mu = state.step + 1, self.learning_rate, self.momentum
-        w = 1 - mu if self.average_gradients else 1.0
+        t, lr = state.step + 1, self.learning_rate
         x, g = decay(x, g, lr, self.weight_decay, self.decoupled_decay)
-        m = mu * state.velocity + w * g
-        c_now, c_next = (1 - mu**t, 1 - mu ** (t + 1)) if self.bias_correction else (1.0, 1.0)
-        d = mu * m / c_next + w * g / c_now if self.nesterov else m / c_now
+        m, d = self.direction(state.velocity, g, t)
         if x.ndim < 2:
             return x - lr * d, MuonState(t, velocity=m)
-        o = self.orthogonalize(d.reshape(len(d), -1))
-        rows, columns = o.shape
-        squares = {"rows": max(1, rows / columns), "columns": max(1, columns / rows), "none": 1}
-        k = math.sqrt(0.04 * max(rows, columns) if self.scale == "adamw" else squares[self.scale])
+        o = np.stack([self.orthogonalize(matrix) for matrix in self.matrices(d)])
+        k = self.scale_factor(*o.shape[1:])
         x = x - lr * k * o.reshape(x.shape)
         return x, MuonState(t, velocity=m)
+
+    def direction(self, m: Array, g: Array, t: int) -> tuple[Array, Array]:
+        """The new m, and d."""
+        mu = self.momentum
+        w = 1 - mu if self.average_gradients else 1.0
+        m = mu * m + w * g
+        c_now, c_next = (1 - mu**t, 1 - mu ** (t + 1)) if self.bias_correction else (1.0, 1.0)
+        return m, mu * m / c_next + w * g / c_now if self.nesterov else m / c_now
+
+    def matrices(self, tensor: Array) -> Array:
+        """The tensor with the three axes (matrix, row, column)."""
+        axes = min(self.batch_axes or 0, tensor.ndim - 2)
+        return tensor.reshape(math.prod(tensor.shape[:axes]), tensor.shape[axes], -1)
+
+    def scale_factor(self, rows: int, columns: int) -> float:
+        """The factor k."""
+        squares = {"rows": max(1, rows / columns), "columns": max(1, columns / rows), "none": 1}
+        is_like_adamw = self.scale == "adamw"
+        return math.sqrt(0.04 * max(rows, columns) if is_like_adamw else squares[self.scale])
 
     def orthogonalize(self, d: Array) -> Array:
         """Divide by the Frobenius norm, then repeat o ← a·o + (b·A + c·A²)·o with A = o·oᵀ."""
         if d.shape[0] > d.shape[1]:
             return self.orthogonalize(d.T).T
-        a, b, c = self.ns_coefficients
         size = np.sqrt(np.sum(d * d))
-        o = d / (np.maximum(size, self.eps) if self.eps_as_floor else size + self.eps)
-        for _ in range(self.ns_steps):
-            gram = o @ o.T
-            o = a * o + (b * gram + c * gram @ gram) @ o
+        if self.polar_express:
+            size = POLAR_EXPRESS_MARGIN * size
+        rounded = _to_bfloat16 if self.ns_dtype else np.asanyarray
+        o = rounded(d / (np.maximum(size, self.eps) if self.eps_as_floor else size + self.eps))
+        for i in range(self.ns_steps):
+            a, b, c = polar_express(i) if self.polar_express else self.ns_coefficients
+            gram = rounded(o @ o.T)
+            o = rounded(a * o + rounded(b * gram + c * gram @ gram) @ o)
         return o
 
     DIALECTS: ClassVar[Dialects] = {
@@ -119,7 +153,12 @@ class Muon(Rule[MuonState]):
             "bias_correction": True,
             "shared_step": True,
         },
-        "mlx": {"weight_decay": 1e-2, "decoupled_decay": False, "eps_as_floor": False},
+        "mlx": {
+            "weight_decay": 1e-2,
+            "decoupled_decay": False,
+            "eps_as_floor": False,
+            "batch_axes": 0,
+        },
         "keras": {
             "weight_decay": 4e-3,
             "scale": "adamw",
@@ -128,3 +167,7 @@ class Muon(Rule[MuonState]):
         },
         "burn": {"weight_decay": 0.0, "average_gradients": False},
     }
+
+
+def _to_bfloat16(matrix: Array) -> Array:
+    return matrix.astype(dtype_named("bfloat16")).astype(np.float64)
