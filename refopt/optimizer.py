@@ -17,6 +17,7 @@ from refopt.manifolds.stand_ins import check_log_curvature, refuse_frozen_points
 from refopt.records.items import Recordable
 from refopt.rows import RowGradient, gradient_as_pairs, summed
 from refopt.rule import Rule
+from refopt.rules.muon import Muon
 from refopt.rules.riemannian import RiemannianRule
 from refopt.schedules import Schedule
 from refopt.state import State
@@ -52,6 +53,8 @@ class Optimizer(Recordable):
         rule: The rule for parameters in no group.
         groups: A parameter belongs to the first one that matches it.
         manifolds: For a Riemannian rule, manifolds by path pattern. The first match counts.
+        batch_axes: By path, those that the backend has found for a Muon that has none of its own.
+            None marks a parameter whose module it has not seen yet, and which cannot step.
         clipping: Limits on the gradients.
         schedule: Gives the learning rate in place of the rule's.
 
@@ -66,6 +69,7 @@ class Optimizer(Recordable):
     _: KW_ONLY
     groups: tuple[Group, ...] = ()
     manifolds: tuple[tuple[str, Manifold], ...] = ()
+    batch_axes: tuple[tuple[str, Count | None], ...] = ()
     clipping: Clipping = field(default_factory=Clipping)
     schedule: Schedule | None = None
 
@@ -108,6 +112,8 @@ class Optimizer(Recordable):
         for path, g in self.clipping.apply(values).items():
             with naming(path):
                 rule = self._rule_in_step(state.step, path, before)
+                if path in self.found_batch_axes and _has_open_batch_axes(rule):
+                    raise ValueError("its run has not yet found its batch_axes: give the rule some")
                 own = states[path] if path in states else rule.init(leaves[path])
                 if rule.shared_step:
                     own = replace(own, step=state.step)
@@ -181,10 +187,20 @@ class Optimizer(Recordable):
         manifolds = self.all_manifolds().values()
         return frozenset(m.name for m in manifolds if isinstance(m, LearnedCurvature))
 
+    @functools.cached_property
+    def found_batch_axes(self) -> dict[str, int | None]:
+        """`batch_axes` as a dict."""
+        return dict(self.batch_axes)
+
+    def leaves_batch_axes_open(self, group: int | None) -> bool:
+        """Whether a group's rule is one that takes its batch axes from `batch_axes`."""
+        own = self.rule if group is None else self.groups[group].rule_beside(self.rule)
+        return _has_open_batch_axes(own)
+
     @property
     def goes_by_path(self) -> bool:
         """Whether `rule_for` depends on the path, and not only on the group."""
-        return bool(self.manifolds or self.curvature_names)
+        return bool(self.manifolds or self.curvature_names or self.batch_axes)
 
     def group_of(self, path: str, parameter: Any) -> int | None:
         """The number of the parameter's group."""
@@ -199,6 +215,8 @@ class Optimizer(Recordable):
         rule, lr_scale = self.rule, 1.0
         if group is not None:
             rule, lr_scale = self.groups[group].rule_beside(rule), self.groups[group].lr_scale
+        if path in self.found_batch_axes and _has_open_batch_axes(rule):
+            rule = replace(rule, batch_axes=self.found_batch_axes[path])  # type: ignore[call-arg]
         if trees.last_key(path) in self.curvature_names:
             if isinstance(rule, RiemannianRule):
                 rule = replace(rule, manifold=Euclidean())
@@ -228,6 +246,10 @@ class Optimizer(Recordable):
             for i, group in enumerate(self.groups)
         )
         return replace(self, groups=groups, schedule=None)
+
+
+def _has_open_batch_axes(rule: Rule[Any]) -> bool:
+    return isinstance(rule, Muon) and rule.batch_axes is None
 
 
 def _at_curvature(rule: Rule[Any], leaves: dict[str, Any]) -> Rule[Any]:

@@ -55,6 +55,9 @@ class BackendRun(Run):
         settings = spec.rule.settings() | (self.request["clipping"] or {}) | {"groups": spec.groups}
         optimizer: Any = optimizer_of(type(spec.rule))(**settings)
         self.optimizer = optimizer
+        if isinstance(spec.rule, refopt.Muon):  # a request has no modules to tell them from
+            settings["batch_axes"] = spec.rule.batch_axes or 0
+        optimizer = self.optimizer = getattr(mlx_backend, self.request["rule"])(**settings)
 
         def apply(gradients: dict[str, Any], parameters: dict[str, mx.array]) -> Any:
             # `mx.compile` passes only plain trees, so a RowGradient comes in parts.

@@ -8,6 +8,7 @@ import mlx.nn
 
 import refopt
 from mlx_backend.contract.reach import reach_of
+from mlx_backend.engine import batch_axes
 from mlx_backend.engine.adapter import Adapter
 from mlx_backend.engine.checks import examine, is_as_known, refuse_idle_groups
 from mlx_backend.engine.curvatures import Curvature, curvatures_of
@@ -98,10 +99,13 @@ class Stepper:
             paths, xs = list(leaves), list(leaves.values())
             if adapter := self._adapter(paths, xs):
                 paths, xs = list(adapter.positions), adapter.parameters(xs)
-            infos, _ = self._examine(paths, xs, [None] * len(xs), parameters)
+            wholes, _ = self._examine(paths, xs, [None] * len(xs), parameters)
+            infos = self.sharding.own_members(self.store.settings, wholes)
             # Any other tree may lack frozen parameters, so its patterns wait for the first step.
+            # So do its batch axes, since that step may get the modules.
             if isinstance(parameters, mlx.nn.Module):
                 self._check_patterns(parameters)
+                batch_axes.decide(self.store, wholes, parameters)
             self.store.ensure_state(infos)
             tree_values.ensure(self.store)
 
@@ -148,8 +152,10 @@ class Stepper:
         if adapter := self._adapter(paths, pairs.xs):
             paths = list(adapter.positions)
         _adapt(pairs, adapter)
-        infos, pairs.xs[:] = self._examine(paths, pairs.xs, pairs.gs, parameters)
+        wholes, pairs.xs[:] = self._examine(paths, pairs.xs, pairs.gs, parameters)
+        infos = self.sharding.own_members(store.settings, wholes)
         self._check_patterns(parameters)
+        batch_axes.decide(store, wholes, parameters)
         curvatures = curvatures_of(store.settings, paths, parameters, store.holders)
         if curvatures and self.sharding.wrapped:
             raise ValueError("under fully_shard, no rank has all the points of a learned curvature")
@@ -211,7 +217,7 @@ class Stepper:
     def _examine(
         self, paths: list[str], xs: list[Any], gs: list[Any], parameters: Tree
     ) -> tuple[list[ParameterInfo], list[mx.array]]:
-        """Check the parameters that will step. Returns this rank's share, and all values."""
+        """Check the parameters that will step. Returns what they are like, and their values."""
         sharding, settings = self.sharding, self.store.settings
         known = self.store.parameters | (sharding.wholes if sharding.shards_state else {})
         infos, values = [], []
@@ -226,7 +232,7 @@ class Stepper:
         # Looking through a model's modules takes longer than a small step does.
         if any(info is not known.get(info.path) for info in infos):
             sharding.inspect(parameters)
-        return sharding.own_members(settings, infos), values
+        return infos, values
 
 
 def _adapt(pairs: Pairs, adapter: Adapter | None) -> None:

@@ -29,14 +29,16 @@ def column_products(
     """AᵀB, each element of which is a sum over the rows."""
     if a.shape[-2] <= LONGEST:
         return multiply(a.swapaxes(-1, -2), b)
-    pairs = zip(_blocks(a, -2), _blocks(b, -2), strict=True)
+    # With blocks this long, their products together take no more memory than A or B.
+    block = min(max(BLOCK, min(a.shape[-1], b.shape[-1])), LONGEST)
+    pairs = zip(_blocks(a, -2, block), _blocks(b, -2, block), strict=True)
     parts = [column_products(*pair, multiply) for pair in pairs]
     return total(mx.concatenate(parts, -3), (-3,)).squeeze(-3)
 
 
-def _blocks(a: mx.array, axis: int) -> list[mx.array]:
+def _blocks(a: mx.array, axis: int, block: int = BLOCK) -> list[mx.array]:
     """The whole blocks and what is left. In each, the axis becomes two: blocks and elements."""
     length, after = a.shape[axis], (slice(None),) * (-1 - axis)
-    whole = length // BLOCK * BLOCK
-    blocks = mx.unflatten(a[..., :whole, *after], axis, (-1, BLOCK))
+    whole = length // block * block
+    blocks = mx.unflatten(a[..., :whole, *after], axis, (-1, block))
     return [blocks] if whole == length else [blocks, a[..., None, whole:, *after]]

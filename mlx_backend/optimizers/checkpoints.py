@@ -10,6 +10,7 @@ import numpy as np
 
 import refopt
 from mlx_backend.contract.numbers import vectors_of
+from mlx_backend.engine import batch_axes
 from mlx_backend.engine.stepper import Stepper
 from mlx_backend.kernels import device
 from mlx_backend.kernels.dtypes import from_numpy
@@ -61,6 +62,7 @@ def restoring(
             if path in saved.slots:
                 compare_shapes(path, saved.slots[path].shape, shape, "optimizer")
     settings = own if keep else settings_after(saved.optimizer, own)
+    settings = batch_axes.as_saved(replace(settings, batch_axes=own.batch_axes), saved)
     states = _states(saved, sharding, leaves or {}, own if keep else None)
     with_velocity = {state.info.group for state in states if "velocity" in state.fields}
     settings = hyperparameters.ready_for_schedules(keeping_velocity(settings, with_velocity))

@@ -13,7 +13,7 @@ from mlx_backend.optimizers.groups import Group
 from mlx_backend.optimizers.hyperparameters import Number
 from mlx_backend.optimizers.outer_layers import Layer, is_vector, is_within, outer_layers
 
-ADAMW_SETTINGS = {"betas": (0.9, 0.95), "weight_decay": 0.0}
+ADAMW_SETTINGS: dict[str, Any] = {"betas": (0.9, 0.95), "weight_decay": 0.0}
 ADAMW_SHARE = 0.015  # of the rate: 3e-4 beside Muon's usual 0.02
 
 

@@ -8,6 +8,7 @@ import mlx.core as mx
 import numpy as np
 
 import refopt
+from mlx_backend.engine import batch_axes
 from mlx_backend.kernels import device
 from mlx_backend.kernels.dtypes import to_numpy
 from mlx_backend.optimizers import models
@@ -73,6 +74,8 @@ def _checkpoint(part: Part, leaves: dict[str, mx.array], of_the_run: dict[str, A
     store, state = part.stepper.store, part.stepper.store.state
     with device.entered(part.stepper.place):
         settings, stored = part.hyperparameters.current(), part.sharding.gather_states(store)
+    waiting = batch_axes.undecided(settings, (own.info for own in stored))
+    settings = batch_axes.with_found(settings, dict.fromkeys(waiting))
     rule_for, slot_for = rule_finder(settings), functools.cache(Slot)
     states, slots, shared = {}, {}, tree_values.read(store)
     own = {k: v for k, v in state.get("own", {}).items() if not shared or k != TREE_VALUES}

@@ -12,7 +12,7 @@ from mlx_backend.contract.moments import Moments
 from mlx_backend.contract.numbers import Numbers
 from mlx_backend.contract.update import Coefficients, Scalars, Update, implements
 from mlx_backend.kernels.norms import root
-from mlx_backend.kernels.sums import LONGEST
+from mlx_backend.kernels.sums import column_products, total
 from mlx_backend.kernels.workarounds import fusion_barrier, kernel_input
 from mlx_backend.optimizers.hidden_layers import HiddenLayersOptimizer
 from mlx_backend.optimizers.hyperparameters import Number
@@ -23,10 +23,6 @@ from mlx_backend.rules.coefficients import (
     with_l2,
 )
 from refopt.rules.polar_express import POLAR_EXPRESS_MARGIN, polar_express
-
-# Sums and matrix products add along an axis one by one, which costs digits if it is long.
-# A matrix with a side beyond LONGEST is therefore cut into blocks, whose results are added.
-BLOCK = 4096
 
 Polynomial = list[mx.array]  # a, b and c
 
@@ -105,10 +101,10 @@ def orthogonalized(rule: refopt.Muon, coef: Coefficients, d: mx.array) -> mx.arr
     """The result has the three axes (matrix, row, column)."""
     axes = min(rule.batch_axes or 0, d.ndim - 2)
     rows, columns = d.shape[axes], math.prod(d.shape[axes + 1 :])
-    o = _normalized(rule, _in_blocks(d.reshape(-1, rows, columns)), coef.eps)
+    o = _normalized(rule, d.reshape(-1, rows, columns), coef.eps)
     polynomials = [[getattr(coef, name) for name in _names(rule, i)] for i in range(rule.ns_steps)]
     iterate = _newton_schulz_in_bfloat16 if rule.ns_dtype else _newton_schulz
-    return _from_blocks(iterate(o, polynomials, rows > columns), rows, columns)
+    return iterate(o, polynomials, rows > columns)
 
 
 def scaled_rate(rule: refopt.Muon, coef: Coefficients, rows: int, columns: int) -> mx.array:
@@ -131,31 +127,12 @@ def _polynomials(rule: refopt.Muon, numbers: Numbers) -> Scalars:
     return named
 
 
-def _in_blocks(d: mx.array) -> mx.array:
-    """Matrices as (matrix, block, row, column). The zeros that fill the last block stay zeros."""
-    batch, rows, columns = d.shape
-    side, length = sorted((rows, columns))
-    # Blocks at least as long as the short side have Gram matrices no larger than themselves.
-    count = math.ceil(length / max(BLOCK, side)) if length > LONGEST else 1
-    if missing := -length % count:
-        d = mx.pad(d, [(0, 0), (0, missing * (rows > columns)), (0, missing * (rows <= columns))])
-    if rows > columns:
-        return d.reshape(batch, count, -1, columns)
-    return d.reshape(batch, rows, count, -1).swapaxes(1, 2)
-
-
-def _from_blocks(o: mx.array, rows: int, columns: int) -> mx.array:
-    if rows > columns:
-        return o.reshape(len(o), -1, columns)[:, :rows]
-    return o.swapaxes(1, 2).reshape(len(o), rows, -1)[:, :, :columns]
-
-
 def _normalized(rule: refopt.Muon, d: mx.array, eps: mx.array) -> mx.array:
     """Each matrix over its Frobenius norm. Scaling first keeps squares and norm in range."""
-    peak = mx.abs(mx.stop_gradient(d)).max((1, 2, 3), keepdims=True)
+    peak = mx.abs(mx.stop_gradient(d)).max((1, 2), keepdims=True)
     peak = fusion_barrier(mx.clip(peak, 1e-30, 1e30))
     d, eps = d / peak, eps / peak
-    size = root(mx.square(d).sum(3, keepdims=True).sum(2, keepdims=True).sum(1, keepdims=True))
+    size = root(total(total(mx.square(d)), (-2,)))
     if rule.polar_express:
         size = POLAR_EXPRESS_MARGIN * size
     size = mx.maximum(size, eps) if rule.eps_as_floor else size + eps
@@ -164,9 +141,9 @@ def _normalized(rule: refopt.Muon, d: mx.array, eps: mx.array) -> mx.array:
 
 def _newton_schulz(o: mx.array, polynomials: list[Polynomial], tall: bool) -> mx.array:
     """o ← (a + A·(b + c·A))·o, where A is the Gram matrix of the shorter side."""
-    identity = mx.array(np.eye(o.shape[3 if tall else 2]), o.dtype)
+    identity = mx.array(np.eye(min(o.shape[1:])), o.dtype)
     for a, b, c in polynomials:
-        gram = _grams(o, tall).sum(1, keepdims=True)
+        gram = _gram(o, tall)
         polynomial = mx.addmm(a * identity, gram, b * identity + c * gram)
         o = o @ polynomial if tall else polynomial @ o
     return o
@@ -176,13 +153,13 @@ def _newton_schulz_in_bfloat16(o: mx.array, polynomials: list[Polynomial], tall:
     """o ← a·o + (b·A + c·A²)·o. Rounding a and b into a matrix would change the polynomial."""
     dtype, o = o.dtype, o.astype(mx.bfloat16)
     for a, b, c in polynomials:
-        gram = _grams(o, tall)
-        if gram.shape[1] > 1:
-            gram = gram.astype(dtype).sum(1, keepdims=True).astype(mx.bfloat16)
+        gram = _gram(o, tall)
         rest = (b * gram + c * (gram @ gram)).astype(mx.bfloat16)
         o = (a * o + (o @ rest if tall else rest @ o)).astype(mx.bfloat16)
     return o.astype(dtype)
 
 
-def _grams(o: mx.array, tall: bool) -> mx.array:
-    return o.swapaxes(2, 3) @ o if tall else o @ o.swapaxes(2, 3)
+def _gram(o: mx.array, tall: bool) -> mx.array:
+    """The blocks of a long matrix are added up in at least float32."""
+    o, wide = o if tall else o.swapaxes(1, 2), mx.result_type(o.dtype, mx.float32)
+    return column_products(o, o, lambda a, b: (a @ b).astype(wide)).astype(o.dtype)

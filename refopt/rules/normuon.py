@@ -31,7 +31,7 @@ class NorMuonState(MuonState):
 
 @register
 @dataclass(frozen=True)
-class NorMuon(Muon, Rule[NorMuonState]):  # type: ignore[misc]
+class NorMuon(Muon, Rule[NorMuonState]):
     """Muon, with a second moment for each row. The defaults are those of the authors' package.
 
     v has the parameter's shape with a last axis of length 1, whatever `batch_axes` is. Where a row
