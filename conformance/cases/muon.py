@@ -47,7 +47,28 @@ MISTAKES = [
         ),
     ),
     *mistakes_in(
+        refopt.Muon.matrices,
+        (
+            "muon-stack-flattened",
+            "A stack of matrices is orthogonalized as one matrix, with a row for each.",
+            "self.batch_axes or 0",
+            "0",
+        ),
+    ),
+    *mistakes_in(
         refopt.Muon.orthogonalize,
+        (
+            "muon-first-polynomial-repeated",
+            "Every iteration of Polar Express uses its first polynomial.",
+            "polar_express(i)",
+            "polar_express(0)",
+        ),
+        (
+            "muon-margin-missing",
+            "For Polar Express, the matrix is divided by its norm and not by 1.01 times that.",
+            "POLAR_EXPRESS_MARGIN * size",
+            "size",
+        ),
         (
             "muon-iteration-short",
             "There is one Newton–Schulz iteration too few.",
@@ -103,6 +124,29 @@ def cases() -> list[Case]:
             "scale-of-adamw", "muon-scale-missing", shapes=[(5, 3), (3, 5), (2, 9)], scale="adamw"
         ),
         r.case("unscaled", "muon-scale-forced", shapes=[(5, 3)], scale="none", needs=["unscaled"]),
+        r.case(
+            "stack",
+            "muon-stack-flattened",
+            shapes=[(2, 3, 2), (2, 3)],
+            needs=["any-rank"],
+            omitted=["state"],
+            batch_axes=1,
+        ),
+        r.case(
+            "polar-express",
+            "muon-first-polynomial-repeated muon-margin-missing",
+            omitted=["state"],
+            ns_steps=5,
+            polar_express=True,
+        ),
+        r.case(
+            "bfloat16-iterations",
+            "muon-iteration-short",
+            omitted=["state"],
+            ns_steps=1,
+            ns_coefficients=(3 / 2, -1 / 2, 1 / 4),
+            ns_dtype="bfloat16",
+        ),
         r.case("no-lookahead", "muon-nesterov-forced", steps=3, nesterov=False),
         r.case(
             "weight-decay", "decay-ignored decay-of-the-other-kind", steps=2, weight_decay=1 / 2

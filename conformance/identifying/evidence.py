@@ -19,6 +19,7 @@ from refopt.registry import rule_named
 from refopt.trees import flatten
 
 WIDTH = 128
+ITERATING = ("Muon", "NorMuon")
 SIZES = [2**power for power in range(7, 17)]
 # The rules in which these settings must be on for there to be a moment.
 WITH_STATE = {"SGD": {"momentum": 0.75}, "RiemannianSGD": {"momentum": 0.75}}
@@ -27,7 +28,7 @@ WITH_STATE = {"SGD": {"momentum": 0.75}, "RiemannianSGD": {"momentum": 0.75}}
 def precision_of(target: Target, rule: str) -> Declaration:
     """The precisions of which the target shows the marks."""
     names, least = [], 0
-    if rule == "Muon" and _iterates_in_bfloat16(target):
+    if rule in ITERATING and _iterates_in_bfloat16(target, rule):
         names.append("bfloat16-iterations")
     if _rounds_stochastically(target, rule):
         names.append("stochastic-rounding")
@@ -43,11 +44,23 @@ def precision_of(target: Target, rule: str) -> Declaration:
     return Declaration(precision=tuple(names), quantized_from=least)
 
 
-def _iterates_in_bfloat16(target: Target) -> bool:
+def _iterates_in_bfloat16(target: Target, rule: str) -> bool:
     """From zero, at rate 1 and at this size, the parameter becomes the orthogonalized matrix."""
     g = np.random.default_rng(0).standard_normal((25, 25))
-    reply = _answer(target, _request(target, "Muon", np.zeros(g.shape), [(1.0, g)]))
-    return _fits_bfloat16(reply.get("parameters.w"))
+    reply = _answer(target, _request(target, rule, np.zeros(g.shape), [(1.0, g)]))
+    moved = reply.get("parameters.w")
+    if rule == "Muon" or moved is None:
+        return _fits_bfloat16(moved)
+    return all(map(_is_a_multiple_of_bfloat16, np.asarray(moved, np.float64)))
+
+
+def _is_a_multiple_of_bfloat16(row: Array) -> bool:
+    """NorMuon scales each row, whose largest element then had one of 128 significands."""
+    if not (np.isfinite(row).all() and row.any()):
+        return False
+    candidates = np.outer(np.arange(128, 256), row / abs(row).max())
+    nearest = candidates.astype(dtype_named("bfloat16")).astype(np.float64)
+    return len(np.unique(row)) > 3 and bool(np.isclose(candidates, nearest, 1e-5, 0).all(1).any())
 
 
 def _rounds_stochastically(target: Target, rule: str) -> bool:
@@ -87,7 +100,7 @@ def _levels(target: Target, rule: str, size: int, outlier: float) -> float:
     request = _request(target, rule, 0 * g, [(0.0, g), (0.25, np.full_like(g, -1 / 64))])
     got, right = _answer(target, request), outputs(request)
     # Muon's iterations may round for themselves, so only its state can tell.
-    sections = ("state.",) if rule == "Muon" else ("state.", "parameters.")
+    sections = ("state.",) if rule in ITERATING else ("state.", "parameters.")
     shares = [1.0]
     for path, values in got.items():
         if path.startswith(sections) and np.size(right.get(path, ())) == size:

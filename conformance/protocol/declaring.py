@@ -124,10 +124,10 @@ def _known(key: str, subject: str) -> list[str]:
     if subject == OTHERS:
         return []
     if key == "precision":
-        only = {"bfloat16-iterations": "Muon", "float32-angles": "Rotary"}
+        only = {"bfloat16-iterations": ("Muon", "NorMuon"), "float32-angles": ("Rotary",)}
         if subject == "Rotary":
-            return [name for name, owner in only.items() if owner == subject]
-        return [name for name in PRECISIONS if only.get(name, subject) == subject]
+            return [name for name, owners in only.items() if subject in owners]
+        return [name for name in PRECISIONS if subject in only.get(name, [subject])]
     if subject == "Rotary":
         return list(declarable_settings(subject)) if key == "settings" else []
     if key == "like":

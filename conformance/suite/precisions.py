@@ -37,6 +37,12 @@ class Precision:
         names = tuple(name for name in declaration.precision if name not in idle)
         return cls(names, declaration.quantized_from if set(names) & set(QUANTIZED_STATES) else 0)
 
+    def with_that_of(self, request: Request) -> Self:
+        """With the rounding that the request's own settings ask for."""
+        if not request.get("settings", {}).get("ns_dtype"):
+            return self
+        return replace(self, names=tuple(dict.fromkeys((*self.names, "bfloat16-iterations"))))
+
     @property
     def last_rounding(self) -> float:
         """How far, in spacings of its dtype, the last rounding may move a 16-bit result."""

@@ -22,6 +22,7 @@ RUNS_AT_SCALE = 8
 SPREADS = 8
 # A case that cannot tell this share of its update from nothing proves little.
 LOOSEST = 0.05
+NARROWING = ("state_dtype", "ns_dtype")  # the settings that ask the reference to round
 
 
 def outputs(request: Request) -> dict[str, Any]:
@@ -32,6 +33,7 @@ def outputs(request: Request) -> dict[str, Any]:
 
 def with_expectations(case: Case, precision: Precision = FULL) -> Case:
     """The case with its expected values, and the tolerances for a target of this precision."""
+    precision = precision.with_that_of(case.request)
     # A pattern has not the axes that a layout is about, and no value depends on a layout.
     plain = replace(case, request=case.request | {"layout": {}})
     filled = replace(_derived(plain, RUNS, precision), request=case.request)
@@ -91,7 +93,7 @@ def _widened(request: Request, noisy: bool, noisy_angles: bool = False) -> Reque
 
     def convert(item: Any) -> Any:
         if isinstance(item, dict):
-            return {key: convert(value) for key, value in item.items() if key != "state_dtype"}
+            return {key: convert(value) for key, value in item.items() if key not in NARROWING}
         if isinstance(item, list):
             return [convert(value) for value in item]
         if isinstance(item, np.ndarray) and item.dtype.name in FLOATS:

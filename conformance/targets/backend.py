@@ -4,6 +4,7 @@ import sys
 import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -30,6 +31,14 @@ EXACT_MAPS = {f"manifold.{name}" for name in ("project", "exp", "log", "distance
 ON_MANIFOLDS = ["*/sphere/trajectory", "*grad/*/trajectory", "twiddle/adam/trajectory"]
 
 
+def _spec_of(request: Request) -> refopt.Optimizer:
+    """A request has no modules, so the backend must be told the batch axes that it means."""
+    spec = requests.optimizer_of(request)
+    if isinstance(spec.rule, refopt.Muon):
+        return replace(spec, rule=replace(spec.rule, batch_axes=spec.rule.batch_axes or 0))
+    return spec
+
+
 class BackendRun(Run):
     def __init__(self, request: Request, compiled: bool) -> None:
         super().__init__(request)
@@ -41,17 +50,13 @@ class BackendRun(Run):
         }
         self.build()
         if request["state"]:
-            start = (
-                requests.optimizer_of(request),
-                request["parameters"],
-                requests.state_of(request),
-            )
+            start = _spec_of(request), request["parameters"], requests.state_of(request)
             self.optimizer.restore(refopt.Checkpoint.of(*start))
         elif compiled:
             self.optimizer.init(self.parameters)
 
     def build(self) -> None:
-        spec = requests.optimizer_of(self.request)
+        spec = _spec_of(self.request)
         settings = spec.rule.settings() | (self.request["clipping"] or {}) | {"groups": spec.groups}
         optimizer: Any = optimizer_of(type(spec.rule))(**settings)
         self.optimizer = optimizer

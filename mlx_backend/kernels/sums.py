@@ -13,14 +13,15 @@ LONGEST = 1 << 14  # of one running sum; a generated kernel's rows are all short
 BLOCK = 1 << 11
 
 
-def total(a: mx.array, axes: tuple[int, ...] = (-1,)) -> mx.array:
+def total(a: mx.array, axes: tuple[int, ...] = (-1,), longest: int = LONGEST) -> mx.array:
     """The sum over these axes, which count from the end and are kept."""
-    if math.prod(a.shape[axis] for axis in axes) <= LONGEST:
+    if math.prod(a.shape[axis] for axis in axes) <= longest:
         return a.sum(axes, keepdims=True)
     *others, axis = axes
     if others:
-        return total(total(a, (axis,)), tuple(others))
-    return total(mx.concatenate([part.sum(axis) for part in _blocks(a, axis)], axis), axes)
+        return total(total(a, (axis,), longest), tuple(others), longest)
+    parts = _blocks(a, axis, min(BLOCK, longest))
+    return total(mx.concatenate([part.sum(axis) for part in parts], axis), axes, longest)
 
 
 def column_products(
@@ -36,7 +37,7 @@ def column_products(
     return total(mx.concatenate(parts, -3), (-3,)).squeeze(-3)
 
 
-def _blocks(a: mx.array, axis: int, block: int = BLOCK) -> list[mx.array]:
+def _blocks(a: mx.array, axis: int, block: int) -> list[mx.array]:
     """The whole blocks and what is left. In each, the axis becomes two: blocks and elements."""
     length, after = a.shape[axis], (slice(None),) * (-1 - axis)
     whole = length // block * block

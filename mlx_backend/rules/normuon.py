@@ -11,7 +11,7 @@ from mlx_backend.contract.moments import Moments
 from mlx_backend.contract.numbers import Numbers
 from mlx_backend.contract.update import Coefficients, Scalars, implements
 from mlx_backend.kernels.norms import root
-from mlx_backend.kernels.sums import total
+from mlx_backend.kernels.sums import BLOCK, total
 from mlx_backend.kernels.workarounds import fusion_barrier, kernel_input
 from mlx_backend.optimizers.hidden_layers import HiddenLayersOptimizer
 from mlx_backend.optimizers.hyperparameters import Number
@@ -40,7 +40,7 @@ class NorMuonUpdate(MuonUpdate):
             parts = parts.reshape(count, rows, -1)
             return total(parts) if parts.shape[2] > 1 else parts
 
-        squares = total(mx.square(o).reshape(x.shape))
+        squares = total(mx.square(o).reshape(x.shape), longest=BLOCK)
         weight = coef.beta2_rest / kernel_input(x.shape[-1])
         v = state.put("row_var", coef.beta2 * state["row_var"] + weight * squares)
         divisor = floored_root(by_row(v) / kernel_input(columns // x.shape[-1])) + coef.row_eps

@@ -99,9 +99,9 @@ class Muon(Rule[MuonState]):
         o = orthogonalize(d)
         x ← x − lr · k · o                      k = √max(1, rows / columns)
         """
-        t, lr = state.step + 1, self.learning_rate
+        t, lr, w = state.step + 1, self.learning_rate, self.gradient_weight
         x, g = decay(x, g, lr, self.weight_decay, self.decoupled_decay)
-        m, d = self.direction(state.velocity, g, t)
+        m, d = self.direction(state.velocity, w, g, t)
         if x.ndim < 2:
             return x - lr * d, MuonState(t, velocity=m)
         o = np.stack([self.orthogonalize(matrix) for matrix in self.matrices(d)])
@@ -109,10 +109,14 @@ class Muon(Rule[MuonState]):
         x = x - lr * k * o.reshape(x.shape)
         return x, MuonState(t, velocity=m)
 
-    def direction(self, m: Array, g: Array, t: int) -> tuple[Array, Array]:
+    @property
+    def gradient_weight(self) -> float:
+        """The factor w."""
+        return 1 - self.momentum if self.average_gradients else 1.0
+
+    def direction(self, m: Array, w: float, g: Array, t: int) -> tuple[Array, Array]:
         """The new m, and d."""
         mu = self.momentum
-        w = 1 - mu if self.average_gradients else 1.0
         m = mu * m + w * g
         c_now, c_next = (1 - mu**t, 1 - mu ** (t + 1)) if self.bias_correction else (1.0, 1.0)
         return m, mu * m / c_next + w * g / c_now if self.nesterov else m / c_now

@@ -72,7 +72,7 @@ class NorMuon(Muon, Rule[NorMuonState]):
         """
         t, lr, beta2 = state.step + 1, self.learning_rate, self.beta2
         x, g = decay(x, g, lr, self.weight_decay, self.decoupled_decay)
-        m, d = self.direction(state.velocity, g, t)
+        m, d = self.direction(state.velocity, self.gradient_weight, g, t)
         if state.row_var is None:
             return x - lr * d, NorMuonState(t, velocity=m)
         o = np.stack([self.orthogonalize(matrix) for matrix in self.matrices(d)])

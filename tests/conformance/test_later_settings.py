@@ -6,7 +6,7 @@ from conformance.checking import runner
 from conformance.targets.reference import ReferenceTarget
 
 UNHEARD_OF = {
-    "Muon": {"ns_coefficients"},
+    "Muon": {"ns_coefficients", "polar_express", "ns_dtype", "batch_axes"},
     "Adam": {"eps_as_floor"},
     "RMSprop": {"eps_as_floor", "bias_correction", "initial_accumulator_value"},
 }
@@ -21,7 +21,7 @@ class Earlier(ReferenceTarget):
         return super().run(request)
 
 
-@pytest.mark.parametrize("like", [None, "optax"])
+@pytest.mark.parametrize("like", [None, "optax", "mlx"])
 @pytest.mark.parametrize(
     ("rule", "later_case"),
     [("muon", "coefficients"), ("adam", "eps-as-floor"), ("rmsprop", "initial-average")],

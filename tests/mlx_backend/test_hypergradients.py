@@ -19,6 +19,7 @@ SMOOTH |= {"beta1": 0.5, "beta2": 0.75}
 SMOOTH |= {"alpha": 0.75, "rho": 0.75, "damping": 0.25, "ns_coefficients": (1.5, -0.75, 0.25)}
 # These scale a direction to a fixed length, so under a zero gradient the least decay is a jump.
 OWN = {"LAMB": {"weight_decay": 0.25}, "LARS": {"weight_decay": 0.25, "trust_coefficient": 0.5}}
+SMOOTH |= {"beta2": 0.75, "row_eps": 0.0625}
 VARIANTS = [
     *((rule, OWN.get(rule, {})) for rule in rules() if rule != "Adafactor"),
     ("SGD", {"nesterov": True, "lr_in_buffer": True, "max_grad_norm": 0.5, "clip_eps": 0.0}),
@@ -61,7 +62,7 @@ def test_every_number_through_three_steps_with_zero_gradients(rule, own):
     weights, *gradients = rng.standard_normal((4, 3, 4)) * [[0], [1], [1]]
     weights[0] = 1
     # Muon's whole gradient is never 0: the norm that it divides by has no derivative there.
-    gradients[0] *= rule == "Muon"
+    gradients[0] *= issubclass(kind, refopt.Muon)
 
     def reference(settings):
         limits = {name: settings.pop(name) for name in CLIPPING & settings.keys()}
