@@ -39,6 +39,6 @@ def test_an_adapter_for_protocol_1_passes(like, rule, later_case):
 
 
 def test_a_name_that_is_new_to_one_rule_is_still_sent_for_another():
-    (case,) = runner.select(["muon/trajectory"])
+    (case,) = runner.select(["muon/*trajectory"])
     assert {"eps_as_floor", "bias_correction"} <= case.request["settings"].keys()
     assert Earlier().declares("Muon", "eps_as_floor")

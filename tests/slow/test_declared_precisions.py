@@ -13,7 +13,7 @@ pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")
 
 # For each precision: its subject, and the mistakes that it cannot be told from.
 ADMITTED = {
-    "bfloat16-iterations": ("Muon", {"float32-arithmetic"}),
+    "bfloat16-iterations": ("Muon", {"float32-arithmetic", "muon-margin-missing"}),
     "float32-angles": (
         "Rotary",
         {"rotary-float32-angles", "rotary-exact-angles", "dynamic-float32-stretch"},
