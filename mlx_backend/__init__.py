@@ -38,18 +38,18 @@ from mlx_backend.rules.adagrad import Adagrad
 from mlx_backend.rules.adam import Adam
 from mlx_backend.rules.adamax import Adamax
 from mlx_backend.rules.adamw import AdamW
+from mlx_backend.rules.adan import Adan
+from mlx_backend.rules.ademamix import AdEMAMix
 from mlx_backend.rules.asgd import ASGD
 from mlx_backend.rules.lamb import LAMB
 from mlx_backend.rules.lars import LARS
-from mlx_backend.rules.adan import Adan
-from mlx_backend.rules.ademamix import AdEMAMix
 from mlx_backend.rules.lion import Lion
 from mlx_backend.rules.muon import Muon
 from mlx_backend.rules.nadam import NAdam
 from mlx_backend.rules.normuon import NorMuon
 from mlx_backend.rules.own import Rule, register, unregister
-from mlx_backend.rules.radam import RAdam
 from mlx_backend.rules.prodigy import Prodigy
+from mlx_backend.rules.radam import RAdam
 from mlx_backend.rules.riemannian_adagrad import RiemannianAdagrad
 from mlx_backend.rules.riemannian_adam import RiemannianAdam
 from mlx_backend.rules.riemannian_sgd import RiemannianSGD

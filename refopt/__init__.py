@@ -31,19 +31,17 @@ from refopt.rules.adagrad import Adagrad, AdagradState
 from refopt.rules.adam import Adam, AdamState
 from refopt.rules.adamax import Adamax, AdamaxState
 from refopt.rules.adamw import AdamW
+from refopt.rules.adan import Adan, AdanState
+from refopt.rules.ademamix import AdEMAMix, AdEMAMixState
 from refopt.rules.asgd import ASGD, ASGDState
 from refopt.rules.lamb import LAMB, LAMBState
 from refopt.rules.lars import LARS, LARSState
 from refopt.rules.lion import Lion, LionState
 from refopt.rules.muon import Muon, MuonState
 from refopt.rules.nadam import NAdam, NAdamState
-from refopt.rules.radam import RAdam, RAdamState
-from refopt.rules.adan import Adan, AdanState
-from refopt.rules.ademamix import AdEMAMix, AdEMAMixState
-from refopt.rules.lion import Lion, LionState
-from refopt.rules.muon import Muon, MuonState
-from refopt.rules.prodigy import Prodigy, ProdigyState
 from refopt.rules.normuon import NorMuon, NorMuonState
+from refopt.rules.prodigy import Prodigy, ProdigyState
+from refopt.rules.radam import RAdam, RAdamState
 from refopt.rules.riemannian_adagrad import RiemannianAdagrad, RiemannianAdagradState
 from refopt.rules.riemannian_adam import RiemannianAdam, RiemannianAdamState
 from refopt.rules.riemannian_sgd import RiemannianSGD, RiemannianSGDState
@@ -129,9 +127,9 @@ __all__ = [
     "RpropState",
     "Rule",
     "SGDState",
+    "SOAPState",
     "ScheduleFreeAdamW",
     "ScheduleFreeAdamWState",
-    "SOAPState",
     "SecondMoment",
     "Shampoo",
     "ShampooState",

@@ -25,9 +25,10 @@ def downhill(rule: Any, g: Array) -> Array:
     return -g if rule.maximize else g
 
 
-def scalar_names(rule: Any) -> set[str]:
-    """The state's numbers that belong to a whole parameter. Only a scalar has their shape."""
-    return {name for name, array in rule.blank_state((2, 2)).arrays().items() if not array.ndim}
+def names_by_element(rule: Any, rank: int) -> set[str]:
+    """The state's arrays that have an entry for each element, and not its shape by chance."""
+    shape = tuple(range(2, 2 + max(rank, 1)))
+    return {name for name, a in rule.blank_state(shape).arrays().items() if a.shape == shape}
 
 
 def step_with_add_ons(step: Step[S], rule: Any, x: Array, g: Array, state: S) -> tuple[Array, S]:
@@ -71,7 +72,7 @@ def cautious_step(step: Step[S], rule: Any, x: Array, g: Array, state: S) -> tup
         arrays: dict[str, Any] = {
             name: np.where(spared, getattr(plain_state, name), array)
             for name, array in new_state.arrays().items()
-            if np.shape(array) == x.shape and name not in scalar_names(rule)
+            if np.shape(array) == x.shape and name in names_by_element(rule, x.ndim)
         }
         new_state = replace(new_state, **arrays)
     if rule.cautious:

@@ -58,11 +58,10 @@ class BackendRun(Run):
     def build(self) -> None:
         spec = _spec_of(self.request)
         settings = spec.rule.settings() | (self.request["clipping"] or {}) | {"groups": spec.groups}
-        optimizer: Any = optimizer_of(type(spec.rule))(**settings)
-        self.optimizer = optimizer
         if isinstance(spec.rule, refopt.Muon):  # a request has no modules to tell them from
             settings["batch_axes"] = spec.rule.batch_axes or 0
-        optimizer = self.optimizer = getattr(mlx_backend, self.request["rule"])(**settings)
+        optimizer: Any = optimizer_of(type(spec.rule))(**settings)
+        self.optimizer = optimizer
 
         def apply(gradients: dict[str, Any], parameters: dict[str, mx.array]) -> Any:
             # `mx.compile` passes only plain trees, so a RowGradient comes in parts.

@@ -69,15 +69,13 @@ def update_rule(request: Request, learning_rate: float) -> Any:
     arguments = {
         name: given[ours] for ours, name in ARGUMENTS[rule].items() if name and ours in given
     }
-    if "betas" in given:
-        arguments["b1"], arguments["b2"] = given["betas"]
+    if "betas" in given and "betas" not in arguments:
+        arguments |= zip(("b1", "b2", "b3"), given["betas"], strict=False)
     if rule == "NAdam" and "weight_decay" in given:
         return optax.nadamw(learning_rate, **arguments)
     if rule == "Rprop":
         numbers = (*request["settings"]["etas"], *request["settings"]["step_sizes"])
         return optax.rprop(learning_rate, *numbers)
-    if "betas" in given and "betas" not in arguments:
-        arguments |= zip(("b1", "b2", "b3"), given["betas"], strict=False)
     if rule == "Adafactor":
         settings = request["settings"]
         arguments |= {"eps": settings["eps"][0], "decay_rate": -settings["decay_rate"]}

@@ -10,7 +10,7 @@ from mlx_backend.contract.switches import Switches
 from mlx_backend.contract.update import Coefficients, Scalars, finite_part, update_of
 from mlx_backend.kernels.sums import total
 from mlx_backend.kernels.workarounds import kernel_input
-from refopt.add_ons import LEAST_SHARE, scalar_names
+from refopt.add_ons import LEAST_SHARE, names_by_element
 from refopt.arrays import Kind
 from refopt.registry import state_type
 
@@ -105,7 +105,7 @@ def _cautiously_updated(
         spared = mx.sign(u) * x > 0
         new = mx.where(spared, plain, new)
         for name, array in state.written.items() if before is not state else ():
-            if array.shape == x.shape and name not in scalar_names(switches.example):
+            if array.shape == x.shape and name in names_by_element(switches.example, x.ndim):
                 state.put(name, mx.where(spared, before[name], array))
     if rule.cautious:
         mask = mx.where((mx.sign(u) * g > 0) | (g == 0), 0.0, 1.0)

@@ -7,7 +7,6 @@ from typing import Any
 import numpy as np
 
 from refopt import storage
-from refopt.add_ons import scalar_names
 from refopt.arrays import FLOATS, Array, Shape
 from refopt.checkpoint import Slot
 from refopt.interop.torch_settings import TORCH_MOMENTS
@@ -62,7 +61,7 @@ def read(path: str, rule: Rule[Any], entry: Entry) -> tuple[Slot, State] | None:
     if step < 0 or not step.is_integer():
         raise RecordError(f"parameter {path!r} has the step {step}, which is no count")
     # A parameter's own numbers, such as ASGD's eta, need not have its dtype there.
-    dtype: Any = next(m.dtype.name for k, m in moments.items() if k not in scalar_names(rule))
+    dtype: Any = next(m.dtype.name for k, m in moments.items() if k not in _scalar_names(rule))
     arrays = {names[name]: m.astype(dtype, copy=False) for name, m in moments.items()}
     return Slot(shape, dtype), replace(blank, step=int(step), **arrays)
 
@@ -108,3 +107,8 @@ def _as_array(tensor: Any) -> Array:
         tensor = (tensor.float() if tensor.element_size() == 2 else tensor).numpy()
     array = np.asarray(tensor)
     return np.stack([array.real, array.imag], -1) if array.dtype.kind == "c" else array.copy()
+
+
+def _scalar_names(rule: Any) -> set[str]:
+    """The state's numbers that belong to a whole parameter."""
+    return {name for name, array in rule.blank_state((2, 2)).arrays().items() if not array.ndim}

@@ -15,11 +15,10 @@ from tests.support import DECOMPOSING
 
 # Values at which the steps are smooth enough for a difference to be a derivative.
 SMOOTH = {"learning_rate": 0.125, "eps": 0.0625, "momentum": 0.5, "betas": (0.0, 0.75)}
-SMOOTH |= {"beta1": 0.5, "beta2": 0.75}
+SMOOTH |= {"beta1": 0.5, "beta2": 0.75, "row_eps": 0.0625}
 SMOOTH |= {"alpha": 0.75, "rho": 0.75, "damping": 0.25, "ns_coefficients": (1.5, -0.75, 0.25)}
 # These scale a direction to a fixed length, so under a zero gradient the least decay is a jump.
 OWN = {"LAMB": {"weight_decay": 0.25}, "LARS": {"weight_decay": 0.25, "trust_coefficient": 0.5}}
-SMOOTH |= {"beta2": 0.75, "row_eps": 0.0625}
 VARIANTS = [
     *((rule, OWN.get(rule, {})) for rule in rules() if rule != "Adafactor"),
     ("SGD", {"nesterov": True, "lr_in_buffer": True, "max_grad_norm": 0.5, "clip_eps": 0.0}),

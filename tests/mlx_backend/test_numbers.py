@@ -65,10 +65,8 @@ def test_every_number_follows_a_schedule_as_the_reference_would(rule, name):
     settings |= {"max_grad_norm": 0.5} if name == "clip_eps" else {}
     count, sign = len(places(rules()[rule])[name]), -1 if name == "decay_rate" else 1
 
-    def schedule(step, offset=0):
+    def schedule(step, offset=name == "growth_rate"):
         return sign * (0.125 + 0.25 * step) + offset
-    def schedule(step):
-        return sign * (0.125 + 0.25 * step) + (name == "growth_rate")
 
     schedules = [partial(schedule, offset=offset) for offset in OFFSETS.get(name, [0] * count)]
     given = {"learning_rate": 0.25} | settings | {name: schedules if count > 1 else schedule}
