@@ -29,7 +29,7 @@ VARIANTS = list(itertools.product(["float32", "bfloat16"], [False, True]))
 def rules(arguments: argparse.Namespace) -> Iterator[Comparison]:
     """AdamW in every variant and the other rules in one, or with --full every rule in all."""
     for (name, shapes), rule, variant in itertools.product(
-        workloads(arguments.seed).items(), euclidean.IN_MLX_TOO, VARIANTS
+        workloads(arguments.seed).items(), euclidean.COMPARED, VARIANTS
     ):
         usual = name in ("large", "small", "tiny", "lora")
         if rule in euclidean.ELEMENTWISE:

@@ -14,6 +14,7 @@ import numpy as np
 from mlx.utils import tree_map
 
 import mlx_backend
+from benchmarks.by_hand import BY_HAND
 from benchmarks.graph import kernels_and_bytes
 from benchmarks.timing import Comparison, Contender
 from mlx_backend.kernels.counting import cost_of_step
@@ -22,7 +23,11 @@ from refopt.registry import rule_named, rules
 
 RATE = 1e-2
 IN_MLX_TOO = [name for name in rules() if hasattr(mlx.optimizers, name)]
-ELEMENTWISE = [name for name in IN_MLX_TOO if rule_named(name)().elementwise]
+# Riemannian rules have a suite of their own. Any other elementwise rule needs a contender.
+ELEMENTWISE = [
+    name for name, kind in rules().items() if kind().elementwise and not hasattr(kind, "manifold")
+]
+COMPARED = [name for name in rules() if name in IN_MLX_TOO + ELEMENTWISE]
 # With these settings, every library below computes the same rule.
 SETTINGS: dict[str, dict[str, Any]] = {
     "SGD": {"momentum": 0.9},
@@ -86,7 +91,8 @@ def _on_mlx(
 def ours(job: Job, compiled: bool = False, one_thread: bool = False, **settings: Any) -> Contender:
     # Each parameter counts its own steps, as it does by default.
     settings |= SETTINGS.get(job.rule, {}) | {"max_grad_norm": job.clip, "shared_step": False}
-    make = functools.partial(getattr(mlx_backend, job.rule).like, "mlx", RATE, **settings)
+    settings["dialect"] = "mlx" if job.rule in IN_MLX_TOO else None
+    make = functools.partial(getattr(mlx_backend, job.rule), _rate(job), **settings)
     optimizer = make()
     if one_thread:
         optimizer.to_device(mx.default_stream(mx.default_device()))
@@ -107,7 +113,8 @@ def mlx_own(job: Job, compiled: bool, master: bool = False) -> Contender:
     """`mlx.optimizers`. With `master`, it updates a float32 copy, as careful users have it do."""
 
     def build(model: nn.Module) -> Any:
-        optimizer = getattr(mlx.optimizers, job.rule)(RATE, **SETTINGS.get(job.rule, {}))
+        kind = getattr(mlx.optimizers, job.rule) if job.rule in IN_MLX_TOO else BY_HAND[job.rule]
+        optimizer = kind(_rate(job), **SETTINGS.get(job.rule, {}))
         copy = tree_map(lambda x: x.astype(mx.float32), model.parameters()) if master else {}
         optimizer.init(copy or model.trainable_parameters())
 
@@ -129,6 +136,10 @@ def mlx_own(job: Job, compiled: bool, master: bool = False) -> Contender:
     return _on_mlx(
         job, build, compiled, _tolerance(job) if master or job.dtype == "float32" else None
     )
+
+
+def _rate(job: Job) -> float:
+    return 100.0 if job.rule == "Prodigy" else RATE  # its first steps are 1e-6 of that
 
 
 def _tolerance(job: Job) -> float:
@@ -214,7 +225,8 @@ def _least_bytes(job: Job) -> int | None:
     """Each array read once and written once, and the gradient read again for its norm."""
     if job.rule not in ELEMENTWISE:
         return None
-    moments = len(rule_named(job.rule)(**SETTINGS.get(job.rule, {})).blank_state((1,)).arrays())
+    blank = rule_named(job.rule)(**SETTINGS.get(job.rule, {})).blank_state((1,))
+    moments = sum(array.ndim for array in blank.arrays().values())
     gradient = (4 if job.dtype == "float32" else 2) * (2 if job.clip else 1)
     return sum(int(np.prod(shape)) for shape in job.shapes) * (8 + 8 * moments + gradient)
 

@@ -4,9 +4,12 @@ The text is the Python language reference that ships with the interpreter, unles
 """
 
 import argparse
+import time
+from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 from pydoc_data.topics import topics
-from typing import Any
+from typing import Any, NamedTuple
 
 import mlx.core as mx
 import mlx.nn as nn
@@ -52,14 +55,32 @@ def loss(model: nn.Module, tokens: mx.array) -> mx.array:
     return nn.losses.cross_entropy(logits, tokens[:, 1:], reduction="mean")
 
 
-def train(text: bytes, setup: str, steps: int, seed: int) -> tuple[float, float]:
-    """The loss on held-out text, and the bytes per parameter that the model and state take."""
+class Result(NamedTuple):
+    """The loss on held-out text, a step's time, and the bytes that the model and state take."""
+
+    loss: float
+    step_ms: float
+    bytes_per_parameter: float
+
+
+def default_text() -> bytes:
+    return "\n".join(topics.values()).encode()
+
+
+def adamw_for(setup: str, steps: int, model: nn.Module) -> Any:
+    dtype, settings = SETUPS[setup]
+    model.set_dtype(dtype)
+    library: Any = mlx.optimizers if setup == "mlx.optimizers" else optim
+    return library.AdamW(optim.cosine_decay(2e-3, steps), bias_correction=True, **settings)
+
+
+def train(text: bytes, optimizer_for: Callable[[nn.Module], Any], steps: int, seed: int) -> Result:
     alphabet, tokens = np.unique(np.frombuffer(text, np.uint8), return_inverse=True)
     passages = np.random.default_rng(0).permutation(
         tokens[: len(tokens) // (CONTEXT + 1) * (CONTEXT + 1)].reshape(-1, CONTEXT + 1)
     )
     held_out, passages = np.split(passages, [min(512, len(passages) // 10)])
-    rng, (dtype, settings) = np.random.default_rng(seed), SETUPS[setup]
+    rng = np.random.default_rng(seed)
     mx.random.seed(seed)
     model = nn.Sequential(
         nn.Embedding(len(alphabet), WIDTH),
@@ -68,21 +89,29 @@ def train(text: bytes, setup: str, steps: int, seed: int) -> tuple[float, float]
         nn.RMSNorm(WIDTH),
         nn.Linear(WIDTH, len(alphabet)),
     )
-    model.set_dtype(dtype)
-    library: Any = mlx.optimizers if setup == "mlx.optimizers" else optim
-    optimizer = library.AdamW(optim.cosine_decay(2e-3, steps), bias_correction=True, **settings)
+    optimizer = optimizer_for(model)
+    is_ours = isinstance(optimizer, optim.RuleOptimizer)
     state = [model.state, optimizer.state]
 
     def step(batch: mx.array) -> None:
         optimizer.update(model, nn.value_and_grad(model, loss)(model, batch)[1])
 
     compiled = mx.compile(step, inputs=state, outputs=state)
-    for _ in track(range(steps), setup, transient=True):
-        compiled(mx.array(rng.choice(passages, BATCH)))
+    times = []
+    for _ in track(range(steps), "training", transient=True):
+        batch, start = mx.array(rng.choice(passages, BATCH)), time.perf_counter()
+        if is_ours:
+            optimizer.plan_step()
+        compiled(batch)
         mx.eval(state)
+        times.append(time.perf_counter() - start)
     size = sum(x.size for x in flatten(model.parameters()).values())
     held = sum(x.nbytes for x in flatten(state).values())
-    return float(loss(model, mx.array(held_out))), held / size
+    if is_ours:
+        model.update(optimizer.evaluation_parameters(model))
+    # The first steps also trace and compile.
+    step_ms = 1000 * float(np.mean(times[len(times) // 10 :]))
+    return Result(float(loss(model, mx.array(held_out))), step_ms, held / size)
 
 
 def main() -> None:
@@ -92,12 +121,13 @@ def main() -> None:
     parser.add_argument("--steps", type=int, default=1000)
     parser.add_argument("--seeds", nargs="+", type=int, default=[0])
     options = parser.parse_args()
-    text = options.text.read_bytes() if options.text else "\n".join(topics.values()).encode()
+    text = options.text.read_bytes() if options.text else default_text()
     if len(text) < 10_000:
         parser.error("the text must have 10 kB or more")
     for seed in options.seeds:
         for setup in options.setups:
-            value, size = train(text, setup, options.steps, seed)
+            make = partial(adamw_for, setup, options.steps)
+            value, _, size = train(text, make, options.steps, seed)
             print(
                 f"seed {seed}  {setup:15} loss {value:.4f}  {size:5.2f} bytes per parameter",
                 flush=True,

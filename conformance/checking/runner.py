@@ -23,14 +23,16 @@ from refopt.validation import choose
 def select(
     patterns: Sequence[str] = (), dtype: str | None = None, among: Sequence[Case] | None = None
 ) -> list[Case]:
-    """The cases of a dtype whose ids fit a pattern. One without * may match any part.
+    """The cases of a dtype whose ids fit a pattern. One without * is an id, or any part of one.
 
     They are the golden ones, unless others are given as `among`.
     """
-    globs = [pattern.lower() if "*" in pattern else f"*{pattern.lower()}*" for pattern in patterns]
+    cases = records.read() if among is None else among
+    ids = {case.id for case in cases}
+    globs = [own if "*" in own or own in ids else f"*{own}*" for own in map(str.lower, patterns)]
     return [
         case
-        for case in (records.read() if among is None else among)
+        for case in cases
         if (dtype is None or (dtype == case.dtype and "mixed-dtypes" not in case.needs))
         and any(fnmatch.fnmatchcase(case.id, glob) for glob in globs or ["*"])
     ]

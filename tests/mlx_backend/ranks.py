@@ -21,6 +21,8 @@ def setups(shard_state):
     return {
         "adamw": optim.AdamW(0.01, **common),
         "muon": optim.Muon(0.01, groups=[optim.Group(optim.not_a_matrix, optim.AdamW)], **common),
+        "averages": optim.ScheduleFreeAdamW(0.01, ema=0.5, lookahead=(3, 0.5), **common),
+        "sums": optim.Prodigy(d0=1e-3, growth_rate=1.1, **common),
         "int8": optim.AdamW(0.01, state_dtype="int8", rounding="stochastic", **common),
     }
 
@@ -80,6 +82,10 @@ def train_fully_sharded(folder, steps, rank=0, ranks=1):
     return model
 
 
+def in_lists(tree):
+    return [x.tolist() for x in flatten(tree).values()]
+
+
 def random_keys(path, rank):
     """This rank's key after loading what an earlier launch saved, and after loading its own."""
     optimizer, model, keys = setups(True)["adamw"], network(""), []
@@ -106,8 +112,9 @@ if __name__ == "__main__":
             train(label, optimizer, model, folder, steps, rank, ranks, compiled=name == "adamw")
             facts[label] = {
                 "bytes": sum(a.nbytes for a in flatten(packed(optimizer)["packs"]).values()),
+                "evaluated": in_lists(optimizer.evaluation_parameters(model)),
                 "skipped": optimizer.skipped_steps.item(),
-                "weights": [x.tolist() for x in flatten(model.parameters()).values()],
+                "weights": in_lists(model.parameters()),
             }
     facts["keys"] = random_keys(folder / "keys", rank)
     model = train_fully_sharded(folder, steps, rank, ranks)

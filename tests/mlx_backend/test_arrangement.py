@@ -34,6 +34,7 @@ def run(optimizer, parameters):
 
 @pytest.mark.parametrize("dtype", [mx.float32, mx.bfloat16, mx.float16], ids=str)
 @pytest.mark.parametrize("settings", [{}, NARROW, {"state_dtype": "bfloat16"}], ids=str)
+@pytest.mark.slow
 def test_kernels_and_the_graph_give_the_same_bits(settings, dtype):
     shapes = [(70_001,), (), (3,), (2, 50), (2, 50), (7, 41)]
     parameters = {str(i): mx.random.normal(shape).astype(dtype) for i, shape in enumerate(shapes)}
@@ -184,6 +185,7 @@ def test_one_array_can_be_the_gradient_of_two_parameters_in_a_compiled_step(limi
 @pytest.mark.parametrize("device", ["cpu", "metal"])
 @pytest.mark.parametrize("dtype", [mx.float32, mx.bfloat16], ids=str)
 @pytest.mark.parametrize("rule", ["SGD", "Muon"])
+@pytest.mark.slow
 def test_a_step_can_be_differentiated_and_mapped(device, dtype, rule):
     def total(g):
         optimizer = getattr(optim, rule)(0.5, 0.5, 0.0, max_grad_norm=8.0)

@@ -33,6 +33,7 @@ def gradients_of(model):
     ("device", "compiled"),
     [("cpu", False), ("metal-simulator", False), ("metal", True)],
 )
+@pytest.mark.slow
 def test_training_follows_the_reference_and_is_traced_once(kind, device, compiled):
     model = model_on(kind)
     optimizer = optim.RiemannianAdam(0.05, manifold=model.space)

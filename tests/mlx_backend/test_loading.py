@@ -63,6 +63,7 @@ def multi(rate):
 
 @pytest.mark.filterwarnings("ignore:the saved hyperparameters")
 @pytest.mark.parametrize(("build", "error"), [(single, SystemExit), (multi, KeyboardInterrupt)])
+@pytest.mark.slow
 def test_an_interrupt_at_any_line_leaves_a_load_done_or_not_done(tmp_path, build, error):
     runs = []
     for steps in (1, 2):

@@ -59,6 +59,7 @@ def points(seed):
 
 
 @pytest.mark.parametrize(("rule", "name"), NUMBERS)
+@pytest.mark.slow
 def test_every_number_follows_a_schedule_as_the_reference_would(rule, name):
     needs = {k: v for k, v in NEEDS.get(name, {}).items() if hasattr(rules()[rule], k)}
     settings = settings_for(rule) | needs

@@ -71,6 +71,10 @@ def test_twenty_steps_match_one_process(tmp_path, expected, ranks):
         assert "needs it whole" in own.pop("refusal")
         for label, run in own.items():
             assert (run["weights"], run["skipped"]) == (facts[0][label]["weights"], 1)
+        averages = [own[f"averages-{kind}"]["evaluated"] for kind in ("sharded", "replicated")]
+        assert averages[0] != own["averages-sharded"]["weights"]
+        for pair in zip(*averages, strict=True):
+            np.testing.assert_allclose(*pair, atol=2e-6)
         for name in job.setups(False):
             assert own[f"{name}-sharded"]["bytes"] / own[f"{name}-replicated"][
                 "bytes"

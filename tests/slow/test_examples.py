@@ -3,6 +3,7 @@ import re
 import subprocess
 import sys
 
+import numpy as np
 import pytest
 
 
@@ -47,9 +48,14 @@ def test_16_bit_training_keeps_up_with_float32():
     assert wide < 3 and narrow == pytest.approx([wide] * 3, rel=0.01)
 
 
+def test_every_compared_rule_learns():
+    losses = numbers(r"loss (\S+)", run("examples.compare_rules", "--steps", 60))
+    assert len(losses) == 21 and max(np.min(np.reshape(losses, (7, 3)), axis=1)) < 3.2
+
+
 def test_the_benchmark_runs(tmp_path):
     rows = [
-        "AdamW, ten",
+        ", ten",
         "(1180, 5)",
         "N = 64",
         "decode",
