@@ -17,7 +17,7 @@ RATES = {
     "Muon": (0.01, 0.02, 0.04),
     "NorMuon": (0.01, 0.02, 0.04),
     "SOAP": (5e-3, 1e-2, 2e-2),
-    "AdEMAMix": (3e-3, 6e-3, 1.2e-2),
+    "AdEMAMix": (1.5e-3, 3e-3, 6e-3),
     "ScheduleFreeAdamW": (5e-3, 1e-2, 2e-2),
     "Prodigy": (0.5, 1.0, 2.0),
 }
@@ -25,7 +25,7 @@ WEIGHT_DECAY = 0.01
 
 
 def optimizer_for(name: str, rate: float, steps: int, model: nn.Module) -> Any:
-    """The rule at its defaults, with a short warm-up. All but the schedule-free one then decay."""
+    """The rule with a short warm-up. All but the schedule-free one then decay."""
     warm_up = max(1, steps // 20)
     rising = optim.linear_schedule(0.0, rate, warm_up)
     schedule = optim.join_schedules([rising, optim.cosine_decay(rate, steps - warm_up)], [warm_up])
@@ -33,7 +33,11 @@ def optimizer_for(name: str, rate: float, steps: int, model: nn.Module) -> Any:
     if name == "ScheduleFreeAdamW":
         return kind(rate, warmup_steps=warm_up)
     if name == "AdEMAMix":
-        return kind(schedule, alpha_warmup=steps, beta3_warmup=steps)
+        # The slow average must forget within the run, which its default of 0.9999 does not.
+        betas = (0.9, 0.999, max(0.9, 1 - 10 / steps))
+        return kind(schedule, betas, alpha_warmup=steps, beta3_warmup=steps)
+    if name == "Prodigy":
+        return kind(schedule, bias_correction=True, safeguard_warmup=True)
     if name.endswith("Muon"):
         settings = {"weight_decay": WEIGHT_DECAY, "adamw": {"lr_scale": 0.3}}
         return getattr(optim, name).for_model(model, schedule, **settings)
