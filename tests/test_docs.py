@@ -8,6 +8,7 @@ import pytest
 import mlx_backend
 import refopt
 from docs.generate import rendered
+from refopt.registry import rules
 from tests.pages import PAGES, ROOT, run_page
 
 every_page = pytest.mark.parametrize("page", PAGES, ids=lambda page: str(page.relative_to(ROOT)))
@@ -31,6 +32,11 @@ def test_generated_parts_are_current_and_links_lead_somewhere(page):
         for link in re.findall(r"\]\(([^)#]+)[^)]*\)", text)
         if not (page.parent / link).exists()
     ] == []
+
+
+def test_every_rule_has_its_equations_in_the_guide():
+    text = "".join(page.read_text(encoding="utf-8") for page in PAGES)
+    assert [name for name in rules() if f"<!-- rule: {name} -->" not in text] == []
 
 
 @pytest.mark.parametrize("package", [refopt, mlx_backend])

@@ -26,6 +26,17 @@ def test_every_rule_takes_them_all(rule, cautious):
         Beside(kind(0.125, **settings), random_tree(0, SHAPES)).step(4).check(2e-4)
 
 
+@pytest.mark.parametrize("rule", EUCLIDEAN)
+def test_mlx_can_compile_a_cautious_step_although_it_repeats_operations(rule):
+    mx.enable_compile()
+    kind, settings = getattr(optim, rule), settings_for(rule) | ALL
+    if hasattr(kind.SPEC, "weight_decay"):
+        settings |= {"weight_decay": 0.5, "cautious_decay": True}
+    (optimizer := kind(0.125, max_grad_norm=1.0, **settings)).init(x := random_tree(0, SHAPES))
+    step = mx.compile(optimizer.apply_gradients, optimizer.state, optimizer.state)
+    assert [new.shape for new in step(random_tree(1, SHAPES), x).values()] == SHAPES
+
+
 @pytest.mark.parametrize("device", ["cpu", "metal-simulator"])
 def test_they_are_part_of_the_generated_kernel(device):
     optimizer = optim.AdamW(0.1, weight_decay=0.5, cautious_decay=True, **ALL)
