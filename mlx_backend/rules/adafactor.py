@@ -12,7 +12,7 @@ from mlx_backend.contract.moments import Moments
 from mlx_backend.contract.numbers import Numbers
 from mlx_backend.contract.update import Coefficients, Scalars, Update, finite_part, implements
 from mlx_backend.kernels.norms import clip_factor, root
-from mlx_backend.kernels.sums import total
+from mlx_backend.kernels.sums import BLOCK, total
 from mlx_backend.kernels.workarounds import fusion_barrier, kernel_input
 from mlx_backend.optimizers.base import RuleOptimizer
 from mlx_backend.optimizers.hyperparameters import Number
@@ -114,4 +114,4 @@ class Adafactor(RuleOptimizer):
 def _mean(a: mx.array, axes: tuple[int, ...]) -> mx.array:
     count = math.prod(a.shape[axis] for axis in axes)
     # `mx.mean` would print 1 / count into the next kernel, and so compile one for each shape.
-    return total(a, axes) * kernel_input(1 / count)
+    return total(a, axes, longest=BLOCK) * kernel_input(1 / count)
