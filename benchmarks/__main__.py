@@ -11,7 +11,7 @@ from pathlib import Path
 
 import mlx.core as mx
 
-from benchmarks import checkpoints, euclidean, geometry, report
+from benchmarks import accumulation, checkpoints, euclidean, geometry, report
 from benchmarks.timing import Comparison, measure
 from benchmarks.workloads import workloads
 
@@ -21,7 +21,7 @@ OTHER_SUITES = {
     "rotary": geometry.rotary,
     "checkpoints": checkpoints.checkpoints,
 }
-SUITES = ["rules", "narrow", "subsets", "manifolds", *OTHER_SUITES]
+SUITES = ["rules", "narrow", "subsets", "accumulation", "manifolds", *OTHER_SUITES]
 PEERS = ["torch", "optax", "geoopt"]
 VARIANTS = list(itertools.product(["float32", "bfloat16"], [False, True]))
 
@@ -52,6 +52,8 @@ def comparisons(arguments: argparse.Namespace) -> Iterator[Comparison]:
             yield euclidean.narrow_state("large", tuple(shapes["large"]))
         elif suite == "subsets":
             yield euclidean.layer_drop(tuple(shapes["lora"]), arguments.seed)
+        elif suite == "accumulation":
+            yield from accumulation.accumulation(shapes)
         elif suite == "manifolds":
             yield from geometry.manifolds(peers, arguments.seed)
         else:

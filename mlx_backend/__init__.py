@@ -61,6 +61,7 @@ from mlx_backend.rules.shampoo import Shampoo
 from mlx_backend.rules.soap import SOAP
 from mlx_backend.rules.twiddle import Twiddle
 from mlx_backend.schedules import warmup_stable_decay
+from mlx_backend.state.loss_scale import LossScaling
 from refopt import (
     DecayRate,
     Exact,
@@ -101,6 +102,7 @@ __all__ = [
     "LearnedCurvature",
     "Lion",
     "Lorentz",
+    "LossScaling",
     "Manifold",
     "MultiOptimizer",
     "Muon",

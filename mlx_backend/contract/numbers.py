@@ -38,10 +38,14 @@ class Place(NamedTuple):
 
 @dataclasses.dataclass
 class Rates:
-    """A group's rate is `lr_scale` times the optimizer's, or with `has_own_rate` times its own."""
+    """A group's rate is `lr_scale` times the optimizer's, or with `has_own_rate` times its own.
+
+    A step that can be skipped multiplies its gradients by `unscaling`, to undo a loss scale.
+    """
 
     lr_scale: float
     has_own_rate: float
+    unscaling: float = 1.0
 
 
 def places(kind: Any) -> dict[str, tuple[Place, ...]]:
@@ -130,6 +134,11 @@ def written(vector: mx.array, place: Place, value: float | mx.array) -> mx.array
     new = mx.stack(entries) if isinstance(value, mx.array) else mx.array(entries)
     copy[place.offset : place.offset + len(entries)] = new
     return copy
+
+
+def unscaling_by(vector: mx.array, scale: mx.array) -> mx.array:
+    """A copy of the vector for a step whose gradients are `scale` times too large."""
+    return written(vector, places(refopt.SGD)["unscaling"][0], 1 / scale)  # alike for all rules
 
 
 def entry(vector: mx.array, offset: int) -> mx.array:

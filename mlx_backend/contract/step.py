@@ -32,8 +32,11 @@ def coefficients(
     lr = numbers.lr_scale * mx.where(numbers.has_own_rate > 0, numbers.learning_rate, learning_rate)
     named = add_ons.coefficients(switches.rule, numbers, lr, t.astype(mx.float32))
     if clipping.max_grad_norm:
-        named["clip factor"] = clip_factor(numbers.max_grad_norm, grad_norm + numbers.clip_eps)
-    elif clipping.max_tensor_norm:
+        factor = clip_factor(numbers.max_grad_norm, grad_norm + numbers.clip_eps)
+        named["gradient factor"] = factor * numbers.unscaling
+    elif clipping.skips:
+        named["gradient factor"] = numbers.unscaling
+    if clipping.max_tensor_norm:
         named |= {"clip limit": numbers.max_tensor_norm, "clip eps": numbers.clip_eps}
     elif clipping.max_grad_value:
         named["clip limit"] = numbers.max_grad_value
@@ -93,8 +96,8 @@ def measured(
 
 def _clipped(clipping: refopt.Clipping, coef: Coefficients, g: mx.array, norm: Any) -> mx.array:
     g, limit = widened(g), vars(coef).get("clip limit", 0)
-    if clipping.max_grad_norm:
-        return g * vars(coef)["clip factor"]
+    if (factor := vars(coef).get("gradient factor")) is not None:
+        g, norm = g * factor, None if norm is None else norm * factor
     if clipping.max_tensor_norm:
         return g * clip_factor(limit, norm + vars(coef)["clip eps"])
     return mx.clip(g, -limit, limit) if clipping.max_grad_value else g

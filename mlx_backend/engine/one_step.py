@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 import mlx.core as mx
 
 from mlx_backend.contract.fields import Fields
+from mlx_backend.contract.numbers import unscaling_by
 from mlx_backend.contract.step import is_taken
 from mlx_backend.engine import cpu, tree_phase, turns
 from mlx_backend.engine.checks import check_gradient
@@ -27,6 +28,7 @@ from mlx_backend.kernels import device
 from mlx_backend.kernels.norms import joint_norm, shortened
 from mlx_backend.kernels.workarounds import clean_up_when_thread_ends, try_async_eval, try_eval
 from mlx_backend.state import tree_values
+from mlx_backend.state.loss_scale import LOSS_SCALING, LossScale
 from mlx_backend.state.store import StateStore
 from refopt.trees import naming
 
@@ -54,8 +56,15 @@ class OneStep:
         place: device.Place | None,
         pairs: Pairs,
         curvatures: dict[str, mx.array],
+        loss_scale: LossScale | None,
     ) -> None:
         clean_up_when_thread_ends()
+        if not loss_scale and LOSS_SCALING in store.state.get("own", ()):
+            raise ValueError(
+                "the state has a loss scale, but this optimizer has no loss_scaling. "
+                f"Pass that, or delete state[{LOSS_SCALING!r}]"
+            )
+        self._loss_scale = loss_scale
         self.state, self.clipping, self.route = store.state, store.settings.clipping, route
         self.place, self.kernels, self._rule = place, "graph", store.settings.rule
         self.totals: dict[str, Any] = rates._asdict() | store.without_plan()
@@ -82,7 +91,13 @@ class OneStep:
 
     def _vectors_with(self, values: Fields) -> list[mx.array]:
         appended = self._curvatures | tree_phase.in_vectors(self._store.settings, values)
-        return self.route.vectors(self.totals["numbers"], appended)
+        numbers = self.totals["numbers"]
+        if self._loss_scale:
+            numbers = [unscaling_by(vector, self._loss_scale.divisor()) for vector in numbers]
+        return self.route.vectors(numbers, appended)
+
+    def _keep_own(self, name: str, entry: Fields) -> None:
+        self.totals["own"] = self.totals.get("own", self.state["own"]) | {name: entry}
 
     def _inputs(self, pairs: Pairs) -> list[mx.array]:
         """All that the step reads. Every rank has the same gradients here, in the same order."""
@@ -122,7 +137,7 @@ class OneStep:
         new = tree_phase.combined(settings, old, numbers, self._dense, measure, ranks)
         if (taken := self._graph.taken) is not None:
             new = {name: mx.where(taken, value, old[name]) for name, value in new.items()}
-        self.totals["own"] = self.state["own"] | {tree_values.TREE_VALUES: new}
+        self._keep_own(tree_values.TREE_VALUES, new)
         self._vectors[:] = self._vectors_with(new)
         self._graph.forget_scalars()
         if self._is_eager:
@@ -155,12 +170,15 @@ class OneStep:
         }
 
     def _measure(self, sparse: dict[Stop, Rows], ranks: Any) -> None:
-        norm = self.totals["grad_norm"] = self._norm(sparse, ranks)
+        norm, scale = self._norm(sparse, ranks), self._loss_scale
+        norm = self.totals["grad_norm"] = norm / scale.divisor() if scale else norm
         if self.clipping.skips:
             taken = is_taken(self._rule, self.clipping, self.totals["numbers"][0], norm)
             self._count(taken)
             self._graph.taken = taken
             self.totals["skipped_steps"] = self.state["skipped_steps"] + ~taken
+            if scale:
+                self._keep_own(LOSS_SCALING, scale.after(taken))
         if self._is_eager:
             mx.async_eval(self.totals)  # every rank joins the others here, even one without packs
 

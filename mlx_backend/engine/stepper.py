@@ -9,6 +9,7 @@ import mlx.nn
 import refopt
 from mlx_backend.contract.reach import reach_of
 from mlx_backend.engine import batch_axes
+from mlx_backend.engine.accumulation import Accumulator
 from mlx_backend.engine.adapter import Adapter
 from mlx_backend.engine.checks import examine, is_as_known, refuse_idle_groups
 from mlx_backend.engine.curvatures import Curvature, curvatures_of
@@ -19,6 +20,7 @@ from mlx_backend.engine.ties import holders_in
 from mlx_backend.engine.trees import Pairs
 from mlx_backend.kernels import device
 from mlx_backend.state import editing, tree_values
+from mlx_backend.state.loss_scale import LossScale
 from mlx_backend.state.packing import ParameterInfo
 from mlx_backend.state.sharding import Sharding
 from mlx_backend.state.store import StateStore
@@ -61,6 +63,8 @@ class Stepper:
         self.place: device.Place | None = None
         self.kernels: str | None = None
         self.patterns_checked = self.is_evaluating = False
+        self.accumulator = Accumulator(store)
+        self.loss_scale: LossScale | None = None
         self._skips = SkipWatch()
         self._generation: object = None
         self._known: dict[tuple[Any, ...], Known] = {}
@@ -193,7 +197,9 @@ class Stepper:
         for name, curvature in known.curvatures.items():
             curvatures[name] = mx.exp(curvature.logarithm(parameters))
             curvature.complete_gradient(xs, gs)
-        step = OneStep(self.store, known.route, rates, self.place, pairs, curvatures)
+        step = OneStep(
+            self.store, known.route, rates, self.place, pairs, curvatures, self.loss_scale
+        )
         if sharding.shards_state:
             own = set(known.route.paths)
             xs, gs = (

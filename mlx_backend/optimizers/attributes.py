@@ -16,7 +16,7 @@ def refuse_idle_attribute(optimizer: Any, name: str, settings: Collection[str]) 
     if name.startswith("_") or hasattr(type(optimizer), name):
         return
     known, kind = _all_settings(), type(optimizer).__name__
-    if name in ("shard_state", "distributed_group"):
+    if name in ("shard_state", "distributed_group", "loss_scaling"):
         raise AttributeError(f"{name} cannot change once the optimizer is made")
     own = [*settings, *(Shared.__annotations__ if settings else ()), "learning_rate"]
     meant = [OTHER_NAMES[name]] if name in OTHER_NAMES else []

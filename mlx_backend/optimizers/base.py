@@ -14,6 +14,7 @@ from mlx_backend.engine.stepper import Stepper
 from mlx_backend.engine.ties import holders_in
 from mlx_backend.engine.trees import shaped_like
 from mlx_backend.kernels import device
+from mlx_backend.optimizers.accumulating import Accumulates
 from mlx_backend.optimizers.attributes import refuse_idle_attribute
 from mlx_backend.optimizers.evaluating import Evaluates
 from mlx_backend.optimizers.groups import GroupSettings
@@ -23,16 +24,18 @@ from mlx_backend.optimizers.settings import CLIPPING, kind_in, with_plain_zeros
 from mlx_backend.optimizers.state_source import StateSource
 from mlx_backend.optimizers.whole_update import update_wholly
 from mlx_backend.state.for_mlx import state_for_mlx
+from mlx_backend.state.loss_scale import LossScale, LossScaling
 from mlx_backend.state.sharding import Sharding
 from mlx_backend.state.undo import Undo, UndoneOnError
 from refopt import trees
 from refopt.trees import Tree
 
 NEVER_CALLED = ("init_single", "apply_single", "advance", "coefficients")
+SCALING_MUST_SKIP = "loss_scaling finds its scale by skipping steps, so skip_nonfinite must stay on"
 OPTIMIZERS: dict[type, type["RuleOptimizer"]] = {}
 
 
-class RuleOptimizer(SavesRun, Evaluates, mlx.optimizers.Optimizer):
+class RuleOptimizer(SavesRun, Evaluates, Accumulates, mlx.optimizers.Optimizer):
     """An optimizer that applies one of refopt's rules. Use a subclass, such as `AdamW`.
 
     Each hyperparameter that is a float may also be an array, or a schedule that maps `step` to
@@ -46,6 +49,7 @@ class RuleOptimizer(SavesRun, Evaluates, mlx.optimizers.Optimizer):
         max_grad_value: The largest magnitude of each element of a gradient.
         skip_nonfinite: Skip a step whose gradients are not finite. A limit turns this on.
         clip_eps: Added to a norm before dividing by it.
+        loss_scaling: True or a `LossScaling`, for a float16 model. See `scale_loss`.
         state_dtype: "bfloat16" or "int8" stores the moments in that.
         rounding: "stochastic" rounds a 16-bit parameter at random and keeps no further bits.
         shared_step: Take t from the optimizer's one counter instead of each parameter's own.
@@ -71,13 +75,23 @@ class RuleOptimizer(SavesRun, Evaluates, mlx.optimizers.Optimizer):
         shard_state: bool = False,
         distributed_group: Any = None,
         dialect: str | None = None,
+        loss_scaling: bool | LossScaling = False,
         **given: Any,
     ) -> None:
+        if not isinstance(loss_scaling, bool | LossScaling):
+            raise TypeError(f"loss_scaling must be a bool or a LossScaling, got {loss_scaling!r}")
+        if loss_scaling:
+            if given.get("skip_nonfinite") is False:
+                raise ValueError(SCALING_MUST_SKIP)
+            given["skip_nonfinite"] = True
         if any("dialect" in group.settings for group in groups):
             raise TypeError("a Group takes its dialect as `like`")
         self._hyperparameters = Hyperparameters(self.SPEC, given, groups, dialect)
         self._store = self._hyperparameters.store
         self._stepper = Stepper(self._store, Sharding(shard_state, distributed_group))
+        if loss_scaling:
+            scaling = LossScaling() if loss_scaling is True else loss_scaling
+            self._stepper.loss_scale = LossScale(self._store, scaling)
         self._trainable: frozenset[str] = frozenset()
         self._source = StateSource(self._hyperparameters, self._stepper, chosen=given)
 
@@ -108,6 +122,7 @@ class RuleOptimizer(SavesRun, Evaluates, mlx.optimizers.Optimizer):
             self._stepper.admit(tree, parameters)
         paths, previous = frozenset(trees.flatten(tree)), self._trainable
         self._trainable = paths
+        self._stepper.accumulator.fit_to(paths)
         if tree is parameters and paths == previous and paths >= store.members.keys():
             store.force_retrace()  # this may be `model.parameters()`, which hides what is frozen
         else:
@@ -128,6 +143,27 @@ class RuleOptimizer(SavesRun, Evaluates, mlx.optimizers.Optimizer):
     def _step(self, gradients: Tree, parameters: Tree, assign: bool) -> list[mx.array]:
         with self._on_device():
             return self._stepper.step(gradients, parameters, self._hyperparameters.rates(), assign)
+
+    def scale_loss(self, loss: mx.array) -> mx.array:
+        """The loss with its value unchanged, and its gradient multiplied by `loss_scale`.
+
+        Return it from your loss function. Without `loss_scaling`, it is the loss itself.
+        """
+        return self._stepper.loss_scale.scaled(loss) if self._stepper.loss_scale else loss
+
+    @property
+    def loss_scale(self) -> mx.array:
+        """What the next step divides its gradients by. Without `loss_scaling`, it is 1."""
+        if not (scale := self._stepper.loss_scale):
+            return mx.array(1.0)
+        scale.is_in_use = True
+        return scale.entry()["scale"] * 1  # a copy, which `*=` may change
+
+    @loss_scale.setter
+    def loss_scale(self, value: float | mx.array) -> None:
+        if not (scale := self._stepper.loss_scale):
+            raise AttributeError("only an optimizer that was made with loss_scaling has a scale")
+        scale.set(value)
 
     def plan_step(self) -> None:
         """Call this before each call of a step that you compiled, if the rule has periodic work.
@@ -261,6 +297,8 @@ class RuleOptimizer(SavesRun, Evaluates, mlx.optimizers.Optimizer):
     def _set(self, group: int | None, name: str, value: Any) -> None:
         if name == "dialect":
             raise AttributeError("a dialect is chosen when the optimizer is made: use `like`")
+        if name == "skip_nonfinite" and not value and self._stepper.loss_scale:
+            raise ValueError(SCALING_MUST_SKIP)
         with self._on_device():
             self._hyperparameters.set(group, name, value)
         self._source.chosen.add(name)

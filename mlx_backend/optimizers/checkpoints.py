@@ -17,7 +17,9 @@ from mlx_backend.kernels.dtypes import from_numpy
 from mlx_backend.optimizers.hyperparameters import Hyperparameters
 from mlx_backend.optimizers.settings import keeping_velocity, replaced
 from mlx_backend.state import tree_values
+from mlx_backend.state.accumulated import ACCUMULATED
 from mlx_backend.state.convert import fields_of
+from mlx_backend.state.loss_scale import LOSS_SCALING
 from mlx_backend.state.packing import ParameterInfo
 from mlx_backend.state.sharding import Sharding
 from mlx_backend.state.store import COUNTERS, ParameterState, group_of
@@ -71,6 +73,9 @@ def restoring(
     totals["learning_rate"] = mx.array(settings.rule.learning_rate)
     totals["grad_norm"] = from_numpy(np.asarray(saved.state.grad_norm or 0, np.float32))
     schedules, entries = hyperparameters.schedules_within(settings), revived(saved.own_state)
+    _check_scaling(entries, stepper.loss_scale is not None)
+    if not stepper.loss_scale:
+        entries.pop(LOSS_SCALING, None)
     if shared := tree_values.among([*saved.state.parameters.values()]):
         entries[tree_values.TREE_VALUES] = shared
     complex_paths = {path for path, x in (leaves or {}).items() if x.dtype == mx.complex64}
@@ -86,11 +91,23 @@ def restoring(
             store.rebuild(settings, sharding.scatter_states(settings, states))
         store.state.update(totals)
         store.keep_own(entries)
+        if stepper.loss_scale:
+            stepper.loss_scale.is_in_use |= ACCUMULATED in entries
+            stepper.loss_scale.entry()
         store.complex_paths |= complex_paths
         store.force_retrace()
         mx.eval(store.state)
 
     return commit
+
+
+def _check_scaling(entries: dict[Any, Any], scales_loss: bool) -> None:
+    """A loop scales its loss or does not, so a file cannot switch that on or off."""
+    if ACCUMULATED in entries and (LOSS_SCALING in entries) != scales_loss:
+        raise RecordError(
+            f"its gradients were accumulated {'without' if scales_loss else 'with'} loss_scaling, "
+            "so this optimizer would misread them"
+        )
 
 
 def _states(

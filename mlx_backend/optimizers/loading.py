@@ -12,6 +12,7 @@ from mlx_backend.optimizers import checkpoints, models
 from mlx_backend.optimizers.checkpoints import Part
 from mlx_backend.optimizers.differences import warning_about
 from mlx_backend.optimizers.recording import check_weights_fit, leading
+from mlx_backend.state.loss_scale import LOSS_SCALING
 from mlx_backend.state.sharding import Sharding
 from refopt import Checkpoint, RecordError, trees
 from refopt.arrays import Array
@@ -35,7 +36,10 @@ def restore(
     """
     commit, extra = _prepared(parts, run, model, keep), checkpoints.revived(run[0].extra)
     pairs = [] if keep else zip(parts, run, strict=True)
-    for warning in (note, *(warning_about(part.hyperparameters, saved) for part, saved in pairs)):
+    changes = [warning_about(part.hyperparameters, saved) for part, saved in pairs]
+    if LOSS_SCALING in run[0].own_state and not parts[0].stepper.loss_scale:
+        changes.append("the run scaled its loss, but this optimizer has no loss_scaling")
+    for warning in (note, *changes):
         if warning:
             warnings.warn(warning, stacklevel=3)
     _to_its_end(commit)

@@ -14,6 +14,7 @@ from mlx_backend.engine.stepper import Stepper
 from mlx_backend.engine.ties import shared_paths
 from mlx_backend.engine.trees import shaped_like
 from mlx_backend.kernels.workarounds import has_value
+from mlx_backend.optimizers.accumulating import Accumulates
 from mlx_backend.optimizers.attributes import refuse_idle_attribute
 from mlx_backend.optimizers.base import RuleOptimizer, trainable
 from mlx_backend.optimizers.evaluating import Evaluates
@@ -28,7 +29,7 @@ from refopt.groups import Predicate
 from refopt.trees import Tree
 
 
-class MultiOptimizer(SavesRuns, Evaluates, mlx.optimizers.Optimizer):
+class MultiOptimizer(SavesRuns, Evaluates, Accumulates, mlx.optimizers.Optimizer):
     """Gives each parameter to the first optimizer whose filter takes it. The last has no filter.
 
     Each optimizer clips and skips on its own. For one norm over all, use one with `groups`.
@@ -47,6 +48,11 @@ class MultiOptimizer(SavesRuns, Evaluates, mlx.optimizers.Optimizer):
         if name == "optimizers":
             if len(set(map(id, value))) < len(value):
                 raise ValueError("an optimizer is given twice, and would count each step twice")
+            if any(isinstance(own, RuleOptimizer) and own._stepper.loss_scale for own in value):
+                raise ValueError(
+                    "one loss cannot have a scale for each part: with loss_scaling, use one "
+                    "optimizer with `groups`"
+                )
             vars(self)[name] = tuple(value)
             self._source.show(self.optimizers)
             self._ratios: list[float] | None = None

@@ -15,6 +15,7 @@ from mlx_backend.optimizers import models
 from mlx_backend.optimizers.checkpoints import Part, check_shapes
 from mlx_backend.optimizers.settings import RATE
 from mlx_backend.state import editing, tree_values
+from mlx_backend.state.accumulated import ACCUMULATED, is_spent
 from mlx_backend.state.convert import state_of
 from mlx_backend.state.sharding import Sharding
 from mlx_backend.state.store import COUNTERS
@@ -79,6 +80,10 @@ def _checkpoint(part: Part, leaves: dict[str, mx.array], of_the_run: dict[str, A
     rule_for, slot_for = rule_finder(settings), functools.cache(Slot)
     states, slots, shared = {}, {}, tree_values.read(store)
     own = {k: v for k, v in state.get("own", {}).items() if not shared or k != TREE_VALUES}
+    if is_spent(own.get(ACCUMULATED)):
+        del own[ACCUMULATED]
+    elif ACCUMULATED in own and part.sharding.spans_ranks:
+        raise ValueError("each rank has accumulated gradients of its own: save after the step")
     for info, cohort, steps, fields in stored:
         states[info.path] = state_of(
             rule_for(info.path, info.group), info.shape, steps, fields, shared

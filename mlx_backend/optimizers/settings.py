@@ -76,7 +76,7 @@ def numbers_in(settings: refopt.Optimizer) -> Iterator[tuple[Key, float]]:
     """Every number that is set, under the key of the one who sets it."""
     for group in _groups(settings):
         kind, values = values_in(settings, group)
-        for name in places(kind).keys() - {"has_own_rate"}:
+        for name in places(kind).keys() - {"has_own_rate", "unscaling"}:
             if values[name] is not None and sets_itself(settings, group, name):
                 for position, value in enumerate(entries_of(values[name])):
                     yield Key(group, name, position), value

@@ -7,6 +7,7 @@ from typing import Any, Literal, TypedDict, TypeVar, cast
 
 import refopt
 from mlx_backend.optimizers.hyperparameters import Number
+from mlx_backend.state.loss_scale import LossScaling
 
 Init = TypeVar("Init", bound=Callable[..., None])
 Pair = Sequence[Number]
@@ -21,6 +22,7 @@ class Shared(TypedDict, total=False):
     max_grad_value: Number | None
     skip_nonfinite: bool | None
     clip_eps: Number
+    loss_scaling: bool | LossScaling
     state_dtype: Literal["float32", "bfloat16", "int8"] | None
     rounding: Literal["residual", "stochastic"]
     shared_step: bool

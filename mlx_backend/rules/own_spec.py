@@ -9,13 +9,14 @@ import mlx.core as mx
 import numpy as np
 
 import refopt
+from mlx_backend.contract.numbers import Rates
 from mlx_backend.optimizers.base import RuleOptimizer
 from mlx_backend.optimizers.signatures import Shared
 from mlx_backend.rules.own_update import first_values, own_settings, starting_late
 from refopt.arrays import Array, Kind, filled
 from refopt.state import kind_marked
 
-RESERVED = {*Shared.__annotations__, *vars(refopt.State()), "lr_scale", "has_own_rate"}
+RESERVED = {*Shared.__annotations__, *vars(refopt.State()), *Rates.__annotations__}
 
 
 class Declared(NamedTuple):

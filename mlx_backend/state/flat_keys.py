@@ -2,12 +2,14 @@
 
 from typing import Any
 
+from mlx_backend.state.accumulated import ACCUMULATED
 from mlx_backend.state.entries import EXTRAS
+from mlx_backend.state.loss_scale import LOSS_SCALING
 from mlx_backend.state.switching import SWITCHED_OFF
 from mlx_backend.state.tree_values import TREE_VALUES
 
 # These keys of the root are the optimizer's, but are held as the user's own entries are.
-HELD_AS_OWN = (SWITCHED_OFF, TREE_VALUES)
+HELD_AS_OWN = (SWITCHED_OFF, TREE_VALUES, ACCUMULATED, LOSS_SCALING)
 
 
 def flat_place(key: Any, value: Any, moments: frozenset[str]) -> tuple[str, str] | None:
