@@ -104,6 +104,11 @@ def parser() -> argparse.ArgumentParser:
     explain.add_argument(
         "--plot", type=Path, metavar="FILE", help="draw trajectories to this image"
     )
+
+    # Its arguments are mlx-lm's, so it reads them itself.
+    commands.add_parser(
+        "lora", help="Fine-tune a language model as mlx_lm.lora does", add_help=False
+    )
     return main
 
 
@@ -175,6 +180,8 @@ def _run(argv: Sequence[str] | None) -> int:
     arguments, rest = parser().parse_known_args(argv)
     if arguments.command == "explain" and not any(word.startswith("-") for word in rest):
         arguments.settings += rest  # argparse takes no more of them once an option has come
+    elif arguments.command == "lora":
+        arguments.words = rest
     elif rest:
         parser().error(f"unrecognized arguments: {' '.join(rest)}")
     from rich.console import Console

@@ -11,7 +11,7 @@ import zlib
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO
 
 from refopt.records import cbor
 from refopt.records.items import Precision, RecordError, from_item, loadable_item
@@ -104,7 +104,14 @@ def _with_checksum(pieces: Iterable[cbor.Bytes]) -> Iterator[cbor.Bytes]:
 
 
 def write_atomically(path: Path, pieces: Iterable[cbor.Bytes]) -> None:
-    """Write beside `path`, sync, and rename. An existing file keeps its permissions."""
+    """Replace the file with these bytes, or else leave it as it is."""
+    with replacing(path) as file:
+        file.writelines(pieces)
+
+
+@contextmanager
+def replacing(path: Path) -> Iterator[BinaryIO]:
+    """A file beside `path` that is then synced and renamed. The old file's permissions stay."""
     if path.exists() and not path.is_file():
         raise OSError(f"{path} is not a regular file")
     # A rename needs no permission on the file that it replaces.
@@ -115,7 +122,7 @@ def write_atomically(path: Path, pieces: Iterable[cbor.Bytes]) -> None:
         with partial.open("xb", buffering=1 << 20) as file:
             if path.exists():
                 partial.chmod(stat.S_IMODE(path.stat().st_mode))
-            file.writelines(pieces)
+            yield file
             file.flush()
             _sync(file.fileno())
         partial.replace(path)
