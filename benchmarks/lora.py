@@ -1,4 +1,4 @@
-"""`refopt lora` beside `mlx_lm.lora` on SmolLM2-135M-Instruct. Each run has a process of its own."""
+"""`refopt lora` beside `mlx_lm.lora` on SmolLM2-135M, each in a process of its own."""
 
 import argparse
 import multiprocessing

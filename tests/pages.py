@@ -34,6 +34,6 @@ def run_page(page):
             # The README's shell commands are the ones that CI itself runs.
             scripts = [ROOT / ".ci/run", ROOT / ".github/workflows/tests.yml"]
             ci = "".join(script.read_text() for script in scripts)
-            assert language in ("text", "toml", "js") or all(
+            assert language in ("text", "toml", "js", "yaml") or all(
                 line in ci for line in code.splitlines()
             )

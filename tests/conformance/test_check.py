@@ -191,3 +191,8 @@ def test_without_mlx_all_but_the_default_check_works(tmp_path):
     ]
     assert [refopt(*words).returncode for words in working] == [0, 0, 0]
     assert (failed := refopt("check")).returncode == 2 and "pip install" in failed.stderr
+
+
+def test_without_its_extra_lora_says_what_to_install(monkeypatch, capsys):
+    monkeypatch.setitem(sys.modules, "mlx_lm", None)
+    assert main(["lora", "--train"]) == 2 and "refopt[lora]" in capsys.readouterr().err

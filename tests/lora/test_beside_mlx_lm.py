@@ -1,12 +1,15 @@
+import functools
 import math
 import sys
 
 import mlx.core as mx
+import mlx.optimizers
 import mlx_lm.fuse
 import numpy as np
 import pytest
 from mlx_lm import generate, load
 
+import mlx_backend
 from tests.lora import tiny
 from tests.lora.files import adapters
 
@@ -79,6 +82,12 @@ def test_small_updates_of_16_bit_weights_add_up(tmp_path, config, ours, theirs):
     theirs(), ours()
     norm = "model.layers.1.post_attention_layernorm.weight"
     assert (adapters("theirs")[norm] == 1).all() and (adapters()[norm] != 1).mean() > 0.5
+
+
+def test_mlx_lms_function_takes_our_optimizers_too(config, theirs, monkeypatch):
+    expected = theirs().losses
+    monkeypatch.setattr(mlx.optimizers, "Adam", functools.partial(mlx_backend.Adam.like, "mlx"))
+    assert theirs().losses == pytest.approx(expected, abs=1e-4)
 
 
 def test_testing_after_training_and_alone_agree(config, ours, theirs):
