@@ -11,6 +11,7 @@ import pytest
 
 from conformance.checking import runner
 from conformance.checking.diagnosis import diagnose
+from conformance.commands.main import main
 from conformance.protocol.case import SPEC_VERSION
 from conformance.protocol.requests import in_dialect
 from conformance.targets.mlx_optimizers import MLXTarget
