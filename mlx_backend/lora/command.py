@@ -30,6 +30,7 @@ from mlx_backend.lora.settings import (
 from mlx_backend.lora.signals import StoppedError
 from mlx_backend.lora.trainer import mean_loss
 from mlx_backend.lora.training import DivergedError, Training
+from refopt import Adafactor
 from refopt.trees import flatten
 
 DIVERGED, SIGNALLED = 1, 128
@@ -45,7 +46,7 @@ def main(argv: Sequence[str]) -> int:
     check_source(settings)
     np.random.seed(settings.seed)
     try:
-        model, data = _train(settings, given, log) if settings.train else _trained(settings)
+        model, data = _train(settings, given, log) if settings.train else _trained(settings, log)
     except StoppedError as stop:
         return SIGNALLED + stop.args[0]
     except DivergedError as error:
@@ -71,10 +72,10 @@ def _inherited(given: Given, log: Log) -> Given:
     return given
 
 
-def _trained(settings: Settings) -> tuple[nn.Module, Datasets]:
+def _trained(settings: Settings, log: Log) -> tuple[nn.Module, Datasets]:
     """As in mlx-lm, an empty `adapter_path` tests the model without adapters."""
     if settings.resume_adapter_file:
-        raise ValueError("resume_adapter_file is for training. A test reads adapter_path")
+        log.say("resume_adapter_file is not used, because a test alone reads adapter_path.")
     model, tokenizer = models.load_model(settings)
     if settings.adapter_path:
         load_adapters(model, settings.adapter_path)
@@ -142,5 +143,7 @@ def _describe(run: SavedRun, data: Datasets, log: Log) -> None:
     changed = rule.non_defaults() | settings.clipping.non_defaults()
     words = ", ".join(f"{k}={v}" for k, v in changed.items() if k != "learning_rate")
     log.say(f"Optimizer: {type(rule).__name__}({words})")
+    if isinstance(rule, Adafactor) and rule.relative_step and rule.fixed_relative_step:
+        log.say("The learning rate is not used, because Adafactor has relative_step, as in MLX.")
     if run.settings.val_batches and not len(data.valid):
         log.say("There is no validation set, so the run is not validated.")

@@ -13,6 +13,10 @@ from mlx_backend.lora.settings import Settings
 KEY_ATTRIBUTES = ("text_key", "chat_key", "prompt_key", "completion_key")  # of mlx-lm's datasets
 
 
+class ExampleError(ValueError):
+    """An example cannot be turned into tokens."""
+
+
 class Examples(CacheDataset):
     """The tokens of each example.
 
@@ -33,7 +37,7 @@ class Examples(CacheDataset):
         try:
             tokens, offset = super().__getitem__(number)
         except Exception as error:  # a chat template may raise anything
-            raise ValueError(f"example {number + 1} of the {self.name} set: {error!r}") from error
+            raise ExampleError(f"example {number + 1} of the {self.name} set: {error!r}") from error
         if len(tokens) > self._longest:
             self.too_long.add(number)
         return tokens, offset
@@ -93,7 +97,14 @@ def _local_set(path: Path, tokenizer: Any, settings: Settings) -> Any:
             kind, is_answer = type(dataset[0][key]), len(keys) > 1
             if not isinstance(row.get(key), kind) or not (row[key] or is_answer):
                 raise ValueError(f"{path}, line {line}: {key!r} is missing or empty")
+            if isinstance(row[key], list) and not all(map(_is_a_message, row[key])):
+                raise ValueError(f"{path}, line {line}: each message needs a role and a content")
     return dataset
+
+
+def _is_a_message(message: Any) -> bool:
+    has_role = isinstance(message, dict) and "role" in message
+    return has_role and (message.get("content") is not None or "tool_calls" in message)
 
 
 def _rows_by_line(path: Path) -> dict[int, dict[str, Any]]:

@@ -40,6 +40,12 @@ class Folder:
     def refuse_to_lose_results(self, settings: Settings) -> None:
         """Raise unless the folder has none, or the settings say what to do with them."""
         has_checkpoint = bool(self.iterations(CHECKPOINT))
+        source = Path(settings.resume_adapter_file or "")
+        if not settings.resume and source.is_file() and any(map(source.samefile, self.results())):
+            raise ValueError(
+                f"this run would replace {source}, which it starts from. Pass another "
+                "--adapter-path, or --resume in place of resume_adapter_file"
+            )
         if settings.overwrite or not self.results() or (settings.resume and has_checkpoint):
             return
         way_on = (
@@ -100,4 +106,5 @@ class Folder:
         self.keep_only_checkpoints(iteration)
         for later in (own for own in self.iterations(ADAPTERS) if own > iteration):
             self.file(ADAPTERS, later).unlink()
-        self.file(ADAPTERS).unlink(missing_ok=True)
+        if not iteration:
+            self.file(ADAPTERS).unlink(missing_ok=True)

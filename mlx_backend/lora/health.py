@@ -9,10 +9,9 @@ from dataclasses import dataclass
 
 from mlx_backend.lora.settings import Settings
 
-FIRST_BATCHES = 8  # on which the loss is measured before training
+FIRST_BATCHES = 8  # on which the loss is measured before training and after it
 MARGIN = 2.0  # above that loss, which makes the perplexity seven times as high
 BAD_STEPS = 20
-BAD_STEPS_AT_THE_END = 3  # the last ones have no time to recover
 
 
 @dataclass
@@ -36,10 +35,17 @@ class Health:
 
     def note(self, settings: Settings, loss: float, was_skipped: bool) -> None:
         """Count one iteration."""
-        is_good = not was_skipped and math.isfinite(loss) and loss <= self.ceiling(settings)
-        self.trouble = max(self.trouble - 1, 0) if is_good else self.trouble + 1
+        if was_skipped:  # then the other iterations of its step were not good after all
+            self.trouble += 2 * settings.grad_accumulation_steps - 1
+        elif self.admits(settings, loss):
+            self.trouble = max(self.trouble - 1, 0)
+        else:
+            self.trouble += 1
 
-    def has_diverged(self, settings: Settings, iteration: int) -> bool:
-        """Whether the run must stop after this iteration."""
-        steps = BAD_STEPS_AT_THE_END if iteration == settings.iters else BAD_STEPS
-        return self.trouble >= steps * settings.grad_accumulation_steps
+    def admits(self, settings: Settings, loss: float) -> bool:
+        """Whether this is the loss of a good iteration."""
+        return math.isfinite(loss) and loss <= self.ceiling(settings)
+
+    def has_diverged(self, settings: Settings) -> bool:
+        """Whether the run must stop."""
+        return self.trouble >= BAD_STEPS * settings.grad_accumulation_steps

@@ -70,7 +70,7 @@ def start_from(model: nn.Module, path: str) -> None:
         raise ValueError(f"resume_adapter_file must be a file of weights, and {path} is none")
     try:
         weights: Any = mx.load(path)
-        mx.eval(weights)  # the file may be about to be replaced
+        mx.eval(weights)
     except (RuntimeError, ValueError) as error:
         raise ValueError(f"{path} cannot be read: {error}") from None
     trainable = flatten(model.trainable_parameters())

@@ -16,7 +16,7 @@ from mlx_backend.optimizers.hidden_layers import HiddenLayersOptimizer
 from mlx_backend.optimizers.signatures import Shared
 from refopt.registry import rule_named, rules
 from refopt.trees import flatten
-from refopt.validation import choose, conform, field_types
+from refopt.validation import Count, NonNegative, choose, conform, field_types
 
 RECIPE_KEYS = ("for_model", "adamw", "output")
 SHARED_KEYS = [k for k in Shared.__annotations__ if k not in ("shard_state", "distributed_group")]
@@ -135,8 +135,9 @@ def _schedule(section: Any) -> Callable[..., Any]:
     if "name" not in own or not isinstance(own.get("arguments"), list) or not own["arguments"]:
         raise ValueError("a schedule needs a name, and a list of arguments")
     own["name"] = choose("schedule", str(own["name"]), [*MLX_SCHEDULES, "warmup_stable_decay"])
-    if not all(isinstance(number, int | float) for number in own["arguments"]):
-        raise ValueError(f"the arguments of a schedule must be numbers, got {own['arguments']}")
+    conform("a schedule's arguments", own["arguments"], tuple[NonNegative, ...])
+    conform("warmup", whole_if_possible(own.get("warmup", 0)), Count)
+    conform("warmup_init", own.get("warmup_init", 0), NonNegative)
     if own["name"] in MLX_SCHEDULES:
         return build_schedule(own)
     if "warmup" in own or "warmup_init" in own:

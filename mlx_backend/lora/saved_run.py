@@ -66,10 +66,8 @@ class SavedRun:
 
     def begin(self) -> Progress:
         """The progress of a new run. With `overwrite`, this deletes the old one."""
-        source = self.settings.resume_adapter_file
         for path in self.folder.results() if self._writes and self.settings.overwrite else ():
-            if not (source and path.samefile(source)):
-                path.unlink()
+            path.unlink()
         return Progress()
 
     def resume(self, iteration: int) -> Progress:
@@ -90,6 +88,8 @@ class SavedRun:
                 )
         self.has_other_data = extra["data_checksum"] != self.data_checksum
         own = self.optimizer.load(path, self.model, keep_hyperparameters=True)[EXTRA]["progress"]
+        if own["proven"] not in self.folder.iterations(CHECKPOINT):
+            own["proven"] = iteration  # it has been proved since, or there is nothing else to keep
         return Progress(**own | {"place": Place(*own["place"]), "health": Health(**own["health"])})
 
     def save(self, progress: Progress) -> None:
@@ -124,6 +124,6 @@ class SavedRun:
     def go_back(self, progress: Progress) -> None:
         """Leave the folder as it was at the last checkpoint that has proved good."""
         if self._writes and progress.proven != progress.saved:
-            self.folder.delete_results_after(progress.proven)
             if progress.proven:
                 self.write_adapters(self.resume(progress.proven))
+            self.folder.delete_results_after(progress.proven)

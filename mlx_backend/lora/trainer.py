@@ -20,6 +20,7 @@ from mlx_backend.lora.batches import Batch
 from mlx_backend.lora.datasets import Examples
 from mlx_backend.lora.settings import Settings
 from mlx_backend.optimizers.base import RuleOptimizer
+from mlx_backend.state.accumulated import ACCUMULATED
 from refopt.trees import Tree
 
 
@@ -52,11 +53,14 @@ class _Collector(trainer.TrainingCallback):
 
     def loss(self, model: nn.Module, *batch: mx.array) -> tuple[mx.array, mx.array]:
         loss, tokens = trainer.default_loss(model, *batch)
+        self._has_tokens = tokens > 0
         return self._optimizer.scale_loss(loss), tokens
 
     def update(self, model: nn.Module, gradients: Tree) -> None:
         if self._accumulates:
-            self._optimizer.accumulate(gradients)
+            # A batch without tokens has NaN for a gradient, and by now so have all other ranks.
+            weight = mx.distributed.all_min(self._has_tokens.astype(mx.float32))
+            self._optimizer.accumulate(gradients, weight)
         else:
             self.state["gradients"] = gradients
 
@@ -67,7 +71,9 @@ class _Collector(trainer.TrainingCallback):
 
     def _take(self) -> Tree:
         if self._accumulates:
-            return self._optimizer.pop_accumulated()
+            is_empty = not self._optimizer.state[ACCUMULATED]["weight"]
+            mean = self._optimizer.pop_accumulated()
+            return tree_map(lambda g: g * mx.nan, mean) if is_empty else mean  # to be skipped
         gradients = self.state["gradients"]
         self._clear()
         return gradients

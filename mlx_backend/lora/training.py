@@ -8,7 +8,7 @@ import mlx.core as mx
 import numpy as np
 
 from mlx_backend.lora.batches import Batches
-from mlx_backend.lora.datasets import Datasets, Examples
+from mlx_backend.lora.datasets import Datasets, ExampleError, Examples
 from mlx_backend.lora.folder import ADAPTERS
 from mlx_backend.lora.health import FIRST_BATCHES
 from mlx_backend.lora.log import Log
@@ -41,17 +41,19 @@ class Training:
                 name = signal.Signals(stop.args[0]).name
                 self._log.say(f"{name} has stopped the run. Pass --resume to go on.")
                 raise
+            except ExampleError as error:
+                self._save()
+                raise ValueError(f"{error}. Mend it, and pass --resume") from None
             except FloatingPointError as error:
                 run.go_back(progress)
                 raise DivergedError(self._words_for_divergence(error)) from None
             self._save()
-            if not progress.health.trouble:
-                run.prove(progress)
+            run.prove(progress)
 
     def _loop(self) -> Loop:
         settings, progress = self._settings, self._progress
-        if progress.health.first_loss is None and settings.max_loss is None:
-            progress.health.first_loss = self._mean_loss(self._data.train, FIRST_BATCHES)
+        if progress.health.first_loss is None:
+            progress.health.first_loss = self._loss_on_first_batches()
         batches = Batches(self._data.train, settings, progress.place)
         task = self._log.bar.add_task("", total=settings.iters, completed=progress.iteration)
         for iteration in range(progress.iteration + 1, settings.iters + 1):
@@ -69,6 +71,8 @@ class Training:
             if iteration % settings.steps_per_report == 0 or iteration == settings.iters:
                 self._log.report(iteration, progress.tokens, self._optimizer)
             self._judge(outcome, was_skipped)
+            if iteration == settings.iters:
+                self._judge_result()
             if iteration % settings.save_every == 0:
                 self._save()
 
@@ -116,14 +120,30 @@ class Training:
             health.note(settings, outcome.loss, was_skipped)
             if not health.trouble:
                 self._run.prove(progress)
-        if health.has_diverged(settings, progress.iteration):
+        if health.has_diverged(settings):
             raise FloatingPointError(
                 "most of its latest iterations had gradients that were not finite, or a loss above "
                 f"max_loss, which is {health.ceiling(settings):.3g}. "
                 f"The last loss was {outcome.loss:.3g}"
             )
-        if progress.iteration == settings.iters and not int(self._optimizer.step):
+
+    def _judge_result(self) -> None:
+        """No further iteration will show what the last steps have done."""
+        if not int(self._optimizer.step):
             raise FloatingPointError("every one of its steps was skipped")
+        health, loss = self._progress.health, self._loss_on_first_batches()
+        if math.isfinite(health.first_loss or 0) and not health.admits(self._settings, loss):
+            raise FloatingPointError(
+                f"its loss has gone from {health.first_loss:.3g} to {loss:.3g}, "
+                f"and max_loss is {health.ceiling(self._settings):.3g}"
+            )
+
+    def _loss_on_first_batches(self) -> float:
+        generator = np.random.get_state()
+        np.random.seed(self._settings.seed)
+        loss = self._mean_loss(self._data.train, FIRST_BATCHES)
+        np.random.set_state(generator)
+        return loss
 
     def _save(self) -> None:
         if (iteration := self._progress.iteration) != self._progress.saved:
@@ -137,6 +157,7 @@ class Training:
 
     def _words_for_divergence(self, cause: Exception) -> str:
         progress = self._progress
+        rate = "rate in lr_schedule" if self._settings.lr_schedule else "learning_rate"
         kept = (
             f"{self._run.folder.path} keeps the last good checkpoint and its adapters, from "
             f"iteration {progress.proven}. To go on from there, pass --resume with"
@@ -145,5 +166,5 @@ class Training:
         )
         return (
             f"the run has diverged at iteration {progress.iteration}: {cause}. "
-            f"{kept} a lower learning rate, or with max_grad_norm in optimizer_config"
+            f"{kept} a lower {rate}, or with max_grad_norm in optimizer_config"
         )

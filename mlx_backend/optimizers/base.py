@@ -23,6 +23,7 @@ from mlx_backend.optimizers.saving import SavesRun
 from mlx_backend.optimizers.settings import CLIPPING, kind_in, with_plain_zeros
 from mlx_backend.optimizers.state_source import StateSource
 from mlx_backend.optimizers.whole_update import update_wholly
+from mlx_backend.state import accumulated
 from mlx_backend.state.for_mlx import state_for_mlx
 from mlx_backend.state.loss_scale import LossScale, LossScaling
 from mlx_backend.state.sharding import Sharding
@@ -156,13 +157,14 @@ class RuleOptimizer(SavesRun, Evaluates, Accumulates, mlx.optimizers.Optimizer):
         """What the next step divides its gradients by. Without `loss_scaling`, it is 1."""
         if not (scale := self._stepper.loss_scale):
             return mx.array(1.0)
-        scale.is_in_use = True
         return scale.entry()["scale"] * 1  # a copy, which `*=` may change
 
     @loss_scale.setter
     def loss_scale(self, value: float | mx.array) -> None:
         if not (scale := self._stepper.loss_scale):
             raise AttributeError("only an optimizer that was made with loss_scaling has a scale")
+        if (entry := accumulated.held(self._store)) and not accumulated.is_spent(entry):
+            raise ValueError("the accumulated gradients have the old scale: set it after the step")
         scale.set(value)
 
     def plan_step(self) -> None:

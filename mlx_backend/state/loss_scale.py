@@ -12,6 +12,7 @@ from refopt.validation import PositiveCount, Range, conform, conform_fields
 
 LOSS_SCALING = "loss_scaling"
 SMALLEST, LARGEST = 2.0**-16, 2.0**48  # a scale of 0 or infinity would never come back
+CHECKED_CALLS = 10
 Scale = Annotated[float, Range(SMALLEST, LARGEST, closed=True)]
 
 
@@ -38,12 +39,12 @@ class LossScale:
     """The scale of the optimizer whose state is in a store.
 
     Attributes:
-        is_in_use: Whether the scale has been read, as any loop that scales its loss must do.
+        is_in_use: Whether any loss has been scaled.
     """
 
     def __init__(self, store: StateStore, settings: LossScaling) -> None:
         self._store, self.settings, self.is_in_use = store, settings, False
-        self._has_checked_capture = False
+        self._calls = 0
         self.entry()
 
     def entry(self) -> dict[str, mx.array]:
@@ -65,15 +66,16 @@ class LossScale:
     def scaled(self, loss: mx.array) -> mx.array:
         """The same value in at least float32, with its gradient times the scale."""
         scale, self.is_in_use = self.entry()["scale"], True
-        # Asking for the loss's value waits for the device, so only the first call does.
-        if not self._has_checked_capture and has_value(scale) and not has_value(loss):
+        # Asking for the loss's value waits for the device, so only the first calls do.
+        if self._calls < CHECKED_CALLS and has_value(scale) and not has_value(loss):
             raise RuntimeError(
                 "this compiled function would keep the present loss scale for ever: "
                 "add optimizer.state to its inputs"
             )
-        self._has_checked_capture = True
+        self._calls += 1
         loss = loss.astype(mx.result_type(loss, scale))
-        return mx.stop_gradient(loss) + scale * (loss - mx.stop_gradient(loss))
+        value = mx.stop_gradient(loss)
+        return mx.where(mx.isinf(value), scale * loss, value + scale * (loss - value))
 
     def divisor(self) -> mx.array:
         """What a step divides its gradients by."""

@@ -52,7 +52,7 @@ def diagnosed(id):
     return diagnose(results)[0]
 
 
-# The slow tests try every mistake.
-@pytest.mark.parametrize("id", ["adam-eps-under-root", "t-off-by-one", "yarn-always-truncates"])
+# The slow tests try many more.
+@pytest.mark.parametrize("id", ["adam-eps-under-root", "yarn-always-truncates"])
 def test_the_diagnosis_names_the_mistake(id):
     assert diagnosed(id).mistakes[0] == id

@@ -76,6 +76,15 @@ def test_a_poisoned_batch_ruins_mlx_lm_and_costs_us_one_step(tmp_path, config, o
     assert all(np.isfinite(weights).all() for weights in adapters().values())
 
 
+def test_under_accumulation_it_costs_a_step_only_if_no_batch_is_left(tmp_path, config, ours):
+    poison = [{"prompt": "a" * 40, "completion": "b"}] * 2
+    config(mask_prompt=True, max_seq_length=33, grad_accumulation_steps=4)
+    tiny.write_data(tmp_path / "data", train=tiny.examples(6) + poison)
+    assert "2 steps taken, and 0 skipped" in ours().text
+    tiny.write_data(tmp_path / "data", train=poison)
+    assert "every one of its steps was skipped" in ours("--overwrite", status=1).text
+
+
 def test_small_updates_of_16_bit_weights_add_up(tmp_path, config, ours, theirs):
     half = tiny.write_model(tmp_path / "half", mx.bfloat16)
     config(model=str(half), fine_tune_type="full", iters=30, learning_rate=1e-4)

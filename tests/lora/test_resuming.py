@@ -146,8 +146,32 @@ def test_two_runs_cannot_share_a_folder(ours):
 def test_a_run_starts_from_earlier_weights(ours):
     first = ours()
     start = "--resume-adapter-file", "adapters/0000008_adapters.safetensors"
-    assert ours(*start, "--overwrite", "--iters", 1).losses[0] < first.losses[0] - 0.1
-    assert "does not train" in ours(*start, "--overwrite", "--num-layers", 1, status=2).text
+    assert "which it starts from" in ours(*start, "--overwrite", status=2).text
+    assert "does not train" in ours(*start, "--adapter-path", "b", "--num-layers", 1, status=2).text
+    assert ours(*start, "--adapter-path", "b", "--iters", 1).losses[0] < first.losses[0] - 0.1
+
+
+@pytest.mark.parametrize("iters", [3, 8])
+def test_a_resumed_run_that_diverges_keeps_what_it_was_resumed_from(iters, ours):
+    ours("--iters", iters)
+    before = contents()
+    assert (
+        f"iteration {iters}." in ours("--resume", "--iters", 13, "--max-loss", 0.5, status=1).text
+    )
+    assert contents() | {"adapter_config.json": 0} == before | {"adapter_config.json": 0}
+
+
+def test_an_example_that_the_template_refuses_stops_a_run_without_loss(tmp_path, config, ours):
+    picky = tiny.write_model(tmp_path / "picky")
+    refusal = "{% if messages[0].content == 'no' %}{{ raise_exception('no') }}{% endif %}"
+    (picky / "chat_template.jinja").write_text(refusal + tiny.TEMPLATE)
+    config(model=str(picky), batch_size=1, iters=30, save_every=100)
+    rows = tiny.examples(30)
+    tiny.write_data(tmp_path / "data", train=[{"prompt": "no", "completion": "b"}, *rows[1:]])
+    stopped = ours(status=2)
+    assert "example 1 of the train set" in stopped.text and len(stopped.losses) > 8
+    tiny.write_data(tmp_path / "data", train=rows)
+    assert len(ours("--resume").losses) == 30 - len(stopped.losses)
 
 
 def test_a_diverged_run_stops_and_keeps_its_last_good_checkpoint(config, ours):
@@ -164,18 +188,18 @@ def test_a_diverged_run_stops_and_keeps_its_last_good_checkpoint(config, ours):
 
 
 def test_max_loss_replaces_the_measured_ceiling(config, ours):
-    assert "max_loss, which is 1." in ours("--max-loss", 1, status=1).text
+    assert "max_loss is 1." in ours("--max-loss", 1, status=1).text
     config(lora_parameters={"keys": ["lm_head"]}, learning_rate=30.0, max_loss="inf")
     assert min(ours().losses[1:]) > 10
 
 
-@pytest.mark.parametrize("rate", [30.0, 1e30])
-def test_a_run_that_diverges_at_once_leaves_no_adapters(rate, model, config, ours):
-    config(lora_parameters={"keys": ["lm_head"]}, learning_rate=rate)
-    assert "No good checkpoint" in ours(status=1).text and list(contents()) == [
+@pytest.mark.parametrize(("rate", "iters"), [(30.0, 2), (30.0, 99), (1e30, 8)])
+def test_a_run_that_diverges_at_once_leaves_no_adapters(rate, iters, config, ours):
+    config(lora_parameters={"keys": ["lm_head"]}, learning_rate=rate, iters=iters)
+    assert "No good checkpoint" in ours(status=1).text and contents().keys() <= {
         "adapter_config.json"
-    ]
-    ours("--learning-rate", 1e-3)
+    }
+    ours("--learning-rate", 1e-3, "--iters", 2)
 
 
 def test_two_ranks_stop_and_resume_together(config):

@@ -97,6 +97,8 @@ def test_values_work_as_they_are_typed(ours):
         ("lr_schedule: {name: cosine, arguments: [1, 2]}", "Did you mean cosine_decay"),
         ("lr_schedule: {name: cosine_decay, arguments: [1]}", "decay_steps"),
         ("lr_schedule: {name: cosine_decay, arguments: [1, 9], warm_up: 1}", "Did you mean warmup"),
+        ("lr_schedule: {name: cosine_decay, arguments: [-1, 9]}", "arguments[0] must lie"),
+        ("lr_schedule: {name: cosine_decay, arguments: [1, 9], warmup: 2.5}", "warmup must be"),
         ("lr_schedule: cosine_decay", "keys and values"),
         ("hf_dataset: {path: a, train_spilt: b}", "Did you mean train_split"),
         ("model: ./absent", "no model in"),
@@ -119,6 +121,7 @@ def test_an_overruled_setting_is_pointed_out(config, ours):
     assert "adamw is not used" in run.text and "learning_rate is not used" in run.text
     rates = [report["learning_rate"] * 1e3 for report in run.reports]
     assert rates == pytest.approx([0, 0.5, 1, 1, 1, 1, 1, 0.5])
+    assert "has relative_step" in ours("--optimizer", "adafactor", "--overwrite").text
 
 
 def test_lora_plus_moves_b_sixteen_times_as_far(config, ours):
@@ -191,6 +194,12 @@ def test_a_bad_example_is_found_before_training(line, cause, ours):
     with Path("data/train.jsonl").open("ab") as file:
         file.write(line)
     assert cause in ours(status=2).text
+
+
+def test_a_bad_message_is_found_before_training(tmp_path, ours):
+    good = {"messages": [{"role": "user", "content": "a"}, {"role": "assistant", "content": "b"}]}
+    tiny.write_data(tmp_path / "data", train=[good, good, {"messages": ["hi"]}])
+    assert "line 3: each message needs" in ours(status=2).text
 
 
 def test_a_data_set_of_the_datasets_library(config, ours):

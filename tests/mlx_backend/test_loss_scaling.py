@@ -48,6 +48,7 @@ def test_the_scale_changes_no_bit_of_a_step(device, kind, settings, unfused):
 
 def test_rows_are_unscaled():
     model, optimizer = module(w=mx.zeros((3, 2))), optim.SGD(1.0, loss_scaling=True)
+    assert optimizer.scale_loss(mx.array(mx.inf)) == mx.inf
     rows = optim.RowGradient(mx.array([1]), mx.array([[3.0, 4.0]]) * optimizer.loss_scale)
     optimizer.update(model, {"w": rows})
     assert model.w[1].tolist() == [-3, -4] and optimizer.grad_norm == 5
@@ -123,8 +124,13 @@ def test_a_checkpoint_cannot_switch_scaling_on_or_off():
 
 def test_a_loop_that_would_be_silently_wrong_is_refused():
     model, optimizer = module(w=mx.ones(1)), optim.SGD(0.1, loss_scaling=True)
+    assert optimizer.loss_scale == 2**15
     with pytest.raises(RuntimeError, match="no loss has been scaled"):
         optimizer.update(model, model.parameters())
+    optimizer.accumulate([mx.grad(optimizer.scale_loss)(mx.array(1.0))])
+    with pytest.raises(ValueError, match="have the old scale"):
+        optimizer.loss_scale = 2.0
+    optimizer.pop_accumulated()
     with pytest.raises(RuntimeError, match="to its inputs"):
         mx.compile(mx.grad(optimizer.scale_loss))(mx.array(1.0))
     with pytest.raises(ValueError, match="must stay on"):
