@@ -15,10 +15,15 @@ from refopt.arrays import Shape
 LARGEST_SHARED = 1 << 18
 
 
-def moved(mean: mx.array, a: mx.array, share: mx.array, has_begun: mx.array) -> mx.array:
-    """The mean after a value that has this share of all weight. A share of 0 hides a NaN."""
+def moved(
+    mean: mx.array, a: mx.array, share: mx.array, has_begun: mx.array, counts: mx.array
+) -> mx.array:
+    """The mean after a value that has this share of all weight.
+
+    Unless it `has_begun`, the old mean may hold anything. So may a value, unless it `counts`.
+    """
     old = mx.where(has_begun, mean, 0)
-    return mx.where(share == 0, old, old + share * (a.astype(mean.dtype) - old))
+    return mx.where(counts, old + share * (a.astype(mean.dtype) - old), old)
 
 
 _moved_as_graph = mx.compile(moved)
@@ -28,7 +33,8 @@ def all_moved(
     means: list[mx.array], arrays: list[mx.array], share: mx.array, has_begun: mx.array
 ) -> list[mx.array]:
     """`moved` for each pair."""
-    scalars = {"share": fusion_barrier(share), "has_begun": fusion_barrier(has_begun)}
+    scalars = {"share": share, "has_begun": has_begun, "counts": share != 0}
+    scalars = {name: fusion_barrier(value) for name, value in scalars.items()}
     small = [i for i, a in enumerate(arrays) if 0 < a.size <= LARGEST_SHARED and _has_kernel(a)]
     here, new = device.current(), dict[int, mx.array]()
     launcher = here.launcher_for([*means, *arrays, *scalars.values()]) if small else None
@@ -51,7 +57,7 @@ def _has_kernel(a: mx.array) -> bool:
 def _kernel(dtype: mx.Dtype) -> Kernel:
     def example(rng: np.random.Generator, shapes: list[Shape]) -> Inputs:
         means = random_members(mx.float32, rng, shapes)["a"]
-        scalars = {"share": mx.array(0.3), "has_begun": mx.array(True)}
+        scalars = {"share": mx.array(0.3), "has_begun": mx.array(True), "counts": mx.array(True)}
         return {"mean": means, **random_members(dtype, rng, shapes), **scalars}
 
     operands = {
@@ -59,6 +65,7 @@ def _kernel(dtype: mx.Dtype) -> Kernel:
         "a": Operand(Role.SEPARATE, dtype),
         "share": Operand(Role.TABLE, mx.float32),
         "has_begun": Operand(Role.TABLE, mx.bool_),
+        "counts": Operand(Role.TABLE, mx.bool_),
     }
     return Kernel(
         "mean", lambda inputs, _: {"mean": moved(**inputs)}, operands, ELEMENTWISE_WIDTH, example

@@ -3,8 +3,9 @@ import re
 import subprocess
 import sys
 
-import numpy as np
 import pytest
+
+from examples.compare_rules import RATES
 
 
 def run(module, *words):
@@ -48,9 +49,13 @@ def test_16_bit_training_keeps_up_with_float32():
     assert wide < 3 and narrow == pytest.approx([wide] * 3, rel=0.01)
 
 
-def test_every_compared_rule_learns():
-    losses = numbers(r"loss (\S+)", run("examples.compare_rules", "--steps", 60))
-    assert len(losses) == 21 and max(np.min(np.reshape(losses, (7, 3)), axis=1)) < 3.2
+@pytest.mark.parametrize("rule", RATES)
+def test_every_compared_rule_learns(rule):
+    steps = 200 if rule == "Prodigy" else 60  # it takes a while to find its rate
+    losses = numbers(
+        r"loss (\S+)", run("examples.compare_rules", "--rules", rule, "--steps", steps)
+    )
+    assert len(losses) == 3 and min(losses) < 3.2
 
 
 def test_the_benchmark_runs(tmp_path):
@@ -62,11 +67,12 @@ def test_the_benchmark_runs(tmp_path):
         "1,000 tensors",
         "of 100,000",
         "27 random",
+        "accumulate tiny",
     ]
     run("benchmarks", "--peers", "--seconds", 0, "--out", tmp_path, "-k", *rows)
     results = json.loads((tmp_path / "benchmark.json").read_text())
     assert (
-        len({row["suite"] for row in results["rows"]}) == 7
+        len({row["suite"] for row in results["rows"]}) == 8
         and (tmp_path / "benchmark.png").exists()
     )
 

@@ -50,8 +50,9 @@ def launched():
             xs = [mx.ones(size, dtype) for size in (1, 2, 9, 1500)]
             with on("metal-simulator"):
                 getattr(optim, rule)(**settings).apply_gradients(xs, xs)
+                optim.SGD(1.0).accumulate(xs)
     assert "failed" not in {result.status for result in results}
-    assert {"rotary", "norm", "stack", "RiemannianAdam", *ELEMENTWISE} <= {
+    assert {"rotary", "norm", "stack", "mean", "RiemannianAdam", *ELEMENTWISE} <= {
         k.name for k, _ in kernels
     }
     return list(kernels), list(sources)

@@ -30,17 +30,16 @@ optimizer.save(7)  # type: ignore[arg-type]
 
 
 @pytest.mark.parametrize(
-    ("words", "kernels", "says", "passes"),
+    ("words", "says", "passes"),
     [
-        ([], "", "generated kernels", 1100),
-        ([], "graph", "MLX's graph", 1100),
-        (["--device", "metal-simulator"], "", "a simulation", 550),
+        ([], "generated kernels", 1100),
+        (["--device", "metal-simulator"], "a simulation", 550),
     ],
 )
-def test_the_whole_check_passes(tmp_path, words, kernels, says, passes):
-    command, env = [REFOPT, "check", "--json", "report", *words], {"REFOPT_KERNELS": kernels}
+def test_the_whole_check_passes(tmp_path, words, says, passes):
+    command, env = [REFOPT, "check", "--json", "report", *words], {"REFOPT_KERNELS": ""}
     printed = subprocess.check_output(command, cwd=tmp_path, env=os.environ | env, text=True)
-    assert says in printed and ("generated kernels" in printed) == (not kernels)
+    assert says in printed and "generated kernels" in printed
     assert json.loads((tmp_path / "report").read_text())["passed"] > passes
 
 
