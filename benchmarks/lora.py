@@ -5,8 +5,10 @@ import multiprocessing
 import statistics
 import sys
 import tempfile
+import time
 from concurrent.futures import ProcessPoolExecutor
 from contextlib import redirect_stdout
+from itertools import pairwise
 from pathlib import Path
 from typing import Any
 
@@ -34,7 +36,7 @@ def _train(command: str, config: dict[str, Any]) -> Reports:
 
     reports: Reports = []
     callback = TrainingCallback()
-    callback.on_train_loss_report = reports.append
+    callback.on_train_loss_report = lambda own: reports.append(own | {"at": time.perf_counter()})
     SUPPORT_CALLBACK["benchmark"] = lambda **_: callback
     with tempfile.TemporaryDirectory() as folder, redirect_stdout(sys.stderr):
         usual = {"train": True, "data": str(DATA), "val_batches": 0, "steps_per_report": 1}
@@ -80,7 +82,7 @@ def main() -> None:
                         abs(a - b) for a, b in zip(losses, expected, strict=True)
                     ),
                     "s per step": statistics.median(
-                        1 / r["iterations_per_second"] for r in reports
+                        b["at"] - a["at"] for a, b in pairwise(reports)
                     ),
                     "peak GB": reports[-1]["peak_memory"],
                 }

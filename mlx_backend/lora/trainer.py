@@ -16,11 +16,13 @@ import mlx.nn as nn
 from mlx.utils import tree_map
 from mlx_lm.tuner import trainer
 
+from mlx_backend.engine.trees import Pairs, shaped_like
 from mlx_backend.lora.batches import Batch
 from mlx_backend.lora.datasets import Examples
 from mlx_backend.lora.settings import Settings
 from mlx_backend.optimizers.base import RuleOptimizer
 from mlx_backend.state.accumulated import ACCUMULATED
+from mlx_backend.state.loss_scale import LOSS_SCALING
 from refopt.trees import Tree
 
 
@@ -41,15 +43,13 @@ class _Collector(trainer.TrainingCallback):
     def __init__(self, model: nn.Module, optimizer: RuleOptimizer, accumulates: bool) -> None:
         self._optimizer, self._accumulates = optimizer, accumulates
         self.learning_rate = mx.array(0.0)
+        self._tree = tree_map(lambda _: mx.array(0), model.trainable_parameters())
         # A compiled function puts its results in the places of arrays, so it needs some there.
-        self._blanks = tree_map(lambda _: mx.array(0), model.trainable_parameters())
-        self.state: dict[str, Any] = {"optimizer": optimizer.state, "gradients": {}}
+        self._blanks = [] if accumulates else Pairs(self._tree, None).gs
+        self.state: dict[str, Any] = {"gradients": list(self._blanks)}
+        if accumulates or LOSS_SCALING in optimizer.state:
+            self.state["optimizer"] = optimizer.state
         self._tokens_so_far = 0
-        self._clear()
-
-    def _clear(self) -> None:
-        if not self._accumulates:
-            self.state["gradients"] = tree_map(lambda blank: blank, self._blanks)
 
     def loss(self, model: nn.Module, *batch: mx.array) -> tuple[mx.array, mx.array]:
         loss, tokens = trainer.default_loss(model, *batch)
@@ -62,7 +62,7 @@ class _Collector(trainer.TrainingCallback):
             weight = mx.distributed.all_min(self._has_tokens.astype(mx.float32))
             self._optimizer.accumulate(gradients, weight)
         else:
-            self.state["gradients"] = gradients
+            self.state["gradients"] = Pairs(self._tree, gradients).xs
 
     def on_train_loss_report(self, report: dict[str, Any]) -> None:
         tokens = report["trained_tokens"] - self._tokens_so_far
@@ -74,9 +74,8 @@ class _Collector(trainer.TrainingCallback):
             is_empty = not self._optimizer.state[ACCUMULATED]["weight"]
             mean = self._optimizer.pop_accumulated()
             return tree_map(lambda g: g * mx.nan, mean) if is_empty else mean  # to be skipped
-        gradients = self.state["gradients"]
-        self._clear()
-        return gradients
+        gradients, self.state["gradients"] = self.state["gradients"], list(self._blanks)
+        return shaped_like(self._tree, iter(gradients))
 
 
 class _LoopHasEndedError(Exception):
