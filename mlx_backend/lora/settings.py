@@ -23,7 +23,7 @@ FEATURES = {
     "prompt_feature": "prompt",
     "completion_feature": "completion",
 }
-OUR_DEFAULTS = {"resume": False, "overwrite": False, "max_loss": None}
+OUR_DEFAULTS = {"resume": False, "overwrite": False, "max_loss": None, "clear_cache_threshold": None}
 DEFAULTS = CONFIG_DEFAULTS | FEATURES | {"hf_dataset": None} | OUR_DEFAULTS
 HF_DATASET_KEYS = ("path", "config", "train_split", "valid_split", "test_split", *FEATURES)
 PATHS = ("model", "data", "adapter_path", "resume_adapter_file")
@@ -35,7 +35,7 @@ RANGES: dict[str, Any] = {
     **dict.fromkeys(("val_batches", "test_batches", "num_layers"), Annotated[int, Range(-1)]),
     "max_seq_length": Annotated[int, Range(2)],
     "seed": Annotated[int, Range(0, 2**32)],
-    "clear_cache_threshold": Count,
+    "clear_cache_threshold": Count | None,
     "learning_rate": NonNegative,
     "max_loss": Annotated[float, Range(0, closed=True)] | None,
 }

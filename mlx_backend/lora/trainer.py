@@ -90,12 +90,17 @@ class _Dropped(io.TextIOBase):
 def run_loop(loop: Loop, model: nn.Module, optimizer: RuleOptimizer, settings: Settings) -> None:
     """Answer each batch that the loop yields with its outcome."""
     collector = _Collector(model, optimizer, settings.grad_accumulation_steps > 1)
+    threshold = settings.clear_cache_threshold
 
     def batches(**_: Any) -> Iterator[Batch]:
         with contextlib.suppress(StopIteration):
-            yield next(loop)
+            batch = next(loop)
             while True:
-                yield loop.send(collector.outcome)
+                yield batch
+                shape, batch = batch[0].shape, loop.send(collector.outcome)
+                # A batch of the same shape needs just the buffers that MLX has kept.
+                if threshold is None and batch[0].shape != shape:
+                    mx.clear_cache()
         raise _LoopHasEndedError
 
     arguments = trainer.TrainingArgs(
@@ -103,7 +108,7 @@ def run_loop(loop: Loop, model: nn.Module, optimizer: RuleOptimizer, settings: S
         steps_per_report=1,
         steps_per_save=sys.maxsize,
         grad_checkpoint=settings.grad_checkpoint,
-        clear_cache_threshold=settings.clear_cache_threshold,
+        clear_cache_threshold=sys.maxsize if threshold is None else threshold,
     )
     with contextlib.redirect_stdout(_Dropped()), contextlib.suppress(_LoopHasEndedError):
         trainer.train(model, collector, None, None, arguments, collector.loss, batches, collector)
@@ -126,7 +131,7 @@ def mean_loss(
         with contextlib.redirect_stdout(_Dropped()):
             return trainer.evaluate(
                 *(model, examples, settings.batch_size, batches, settings.max_seq_length, loss),
-                clear_cache_threshold=settings.clear_cache_threshold,
+                clear_cache_threshold=settings.clear_cache_threshold or 0,
                 progress_callback=after_batch,
             )
     finally:
