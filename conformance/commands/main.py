@@ -105,6 +105,10 @@ def parser() -> argparse.ArgumentParser:
         "--plot", type=Path, metavar="FILE", help="draw trajectories to this image"
     )
 
+    exercise = command("exercise", "Write a starter file for implementing a rule in NumPy")
+    exercise.add_argument("rule")
+    exercise.add_argument("file", type=Path)
+
     # Its arguments are mlx-lm's, so it reads them itself.
     commands.add_parser(
         "lora", help="Fine-tune a language model as mlx_lm.lora does", add_help=False
