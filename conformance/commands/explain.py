@@ -1,158 +1,115 @@
 """`refopt explain`"""
 
-import ast
-import contextlib
+import importlib.util
+import itertools
 from argparse import Namespace
+from pathlib import Path
 from typing import Any
 
-import numpy as np
-from rich import box
 from rich.console import Console
-from rich.padding import Padding
-from rich.table import Table
 
 import refopt
-from conformance.explain.tracing import Trace, equations, idea, traced_step
-from conformance.suite.twins import check_has_twin
+from conformance.explain import choices
+from conformance.explain.choices import Rules
+from conformance.explain.rope import chosen_encoding, print_rope
+from conformance.explain.symbols import symbols_of, worked_steps
+from conformance.explain.tables import differing_labels, print_equations, print_table
+from conformance.explain.tracing import equations, idea
 from conformance.targets.target import CannotRunError
-from refopt import registry
 from refopt.arrays import Array
-from refopt.validation import choose
 
 MAX_STEPS = 10_000
 
 
 def run(arguments: Namespace, console: Console) -> int:
-    kind = _rule_named(arguments.rule)
-    settings: dict[str, Any] = {"learning_rate": 0.1} | (
-        {"manifold": refopt.Sphere()} if hasattr(kind, "manifold") else {}
-    )
-    settings |= dict(_setting(kind, text) for text in arguments.settings)
-    rules = {
-        name: kind(**settings) if name == "refopt" else kind.like(name, **settings)
-        for name in (
-            choose("dialect", like, ["refopt", *kind.DIALECTS])
-            for like in arguments.like or ["refopt"]
-        )
-    }
+    assignments = [word for word in arguments.words if "=" in word]
+    names = [choices.known_name(word) for word in arguments.words if "=" not in word]
+    if not names:
+        raise ValueError("name a rule to explain, such as adam")
     if arguments.steps is not None and not 1 <= arguments.steps <= MAX_STEPS:
         raise ValueError(f"--steps must be from 1 to {MAX_STEPS}")
-    x = _numbers("--x", arguments.x) if arguments.x else None
-    if arguments.plot:
-        _plot(rules, arguments, x)
-        console.print(f"Wrote {arguments.plot}")
-        return 0
-    default_x, default_g = _defaults(next(iter(rules.values())), x)
-    gradients = [_numbers("--grad", text) for text in arguments.grad or []] or [default_g]
-    count = arguments.steps or max(2, len(gradients))
-    gradients = (gradients + gradients[-1:] * count)[:count]
-    traces = {name: _traces(rule, default_x, gradients) for name, rule in rules.items()}
-    console.print(kind.__name__, style="bold")
-    for paragraph in idea(kind):
-        console.print(paragraph, end="\n\n")
-    console.print(Padding(equations(kind), (0, 0, 1, 2), expand=False))
-    for name, rule in rules.items():
-        shown = {k: v for k, v in rule.non_defaults().items() if k != "dialect"}
-        console.print(f"{name}: " + ", ".join(f"{key}={value}" for key, value in shown.items()))
-    parted = False
-    for t, step in enumerate(zip(*traces.values(), strict=True), 1):
-        table, parting = _table(t, list(rules), step)
-        console.print(table)
-        if parting and not parted:
-            console.print(f"They part here, in step {t}, at {parting}.", style="bold")
-        parted |= bool(parting)
-    if len(rules) > 1 and not parted:
-        console.print("They agree on these steps.")
+    x = None if arguments.x is None else choices.numbers("--x", arguments.x)
+    path = _picture_path(arguments, names)
+    if choices.ROPE in names:
+        if len(names) > 1 or arguments.grad or arguments.like:
+            raise ValueError("rope is not an optimizer, so it takes no rule, --grad or --like")
+        _explain_rope(console, assignments, x, arguments.steps, path)
+    elif path:
+        from conformance.explain.landscapes import draw
+
+        rules = choices.chosen_rules(names, assignments, arguments.like)
+        console.print("\n".join(draw(rules, path, arguments.steps or 60, x)))
+    else:
+        rules = choices.chosen_rules(names, assignments, arguments.like)
+        x = choices.usual_parameter(rules) if x is None else x
+        _explain_rules(console, rules, x, _gradients(arguments, x), are_dialects=len(names) == 1)
+    if path:
+        console.print(f"Wrote {path}")
     return 0
 
 
-def _rule_named(name: str) -> type[refopt.Rule[Any]]:
-    """Both rms-prop and rms_prop are RMSprop, though a user's rule may have an underscore."""
-    is_known = name.lower() in map(str.lower, registry.rules())
-    kind = registry.rule_named(name if is_known else name.replace("-", "").replace("_", ""))
-    check_has_twin(kind)
-    return kind
-
-
-def _setting(kind: type[refopt.Rule[Any]], text: str) -> tuple[str, Any]:
-    name, equals, written = text.partition("=")
-    if not equals:
-        raise ValueError(f"{text!r} is not NAME=VALUE")
-    name = "learning_rate" if name.lower() == "lr" else name.replace("-", "_")
-    name = choose(f"setting of {kind.__name__}", name, kind().settings())
-    if name == "manifold":
-        names = sorted({*refopt.manifolds.__all__} - {"Manifold", "Product", "LearnedCurvature"})
-        return name, getattr(refopt, choose(name, written.replace("-", ""), names))()
-    with contextlib.suppress(ValueError, SyntaxError):
-        return name, ast.literal_eval(written.capitalize())
-    return name, written.lower()
-
-
-def _numbers(option: str, text: str) -> Array:
-    try:
-        rows = [row.replace(",", " ").split() for row in text.strip("[] ").split(";")]
-        return np.array(rows if len(rows) > 1 else rows[0], float)
-    except ValueError:
-        raise ValueError(
-            f'{option} takes numbers such as 1,-2 or "1,2;3,4", got {text!r}'
-        ) from None
-
-
-def _defaults(rule: refopt.Rule[Any], x: Array | None) -> tuple[Array, Array]:
-    """A parameter and a gradient that are small enough to follow by hand."""
-    if x is None:
-        matrix = rule.coupled_axes == 2 or (
-            not rule.POINTWISE and not isinstance(rule, refopt.Twiddle)
-        )
-        x = np.eye(2) if matrix else np.array([1.0, 0.0])
-        if isinstance(getattr(rule, "manifold", None), refopt.PoincareBall):
-            x = x / 2
-    return x, np.resize([2.0, -0.5, 1.0, 0.25, -1.0], x.shape)
-
-
-def _traces(rule: refopt.Rule[Any], x: Array, gradients: list[Array]) -> list[Trace]:
-    state, traces = rule.init(x), []
-    for g in gradients:
-        with np.errstate(all="ignore"):
-            x, state, trace = traced_step(rule, x, g, state)
-        traces.append(trace | {(10**6, "new x"): x})
-    return traces
-
-
-def _table(t: int, names: list[str], traces: tuple[Trace, ...]) -> tuple[Table, str | None]:
-    """One step's values, and the name of the first in which the dialects differ."""
-    table = Table(f"step {t}", *names, *[""] * (len(names) > 1), box=box.SIMPLE_HEAD)
-    keys = sorted(dict.fromkeys(key for trace in traces for key in trace), key=lambda key: key[0])
-    latest: list[dict[str, Any]] = [{} for _ in traces]
-    parting = None
-    for key, following in zip(keys, [*keys[1:], (0, "")], strict=True):
-        for values, trace in zip(latest, traces, strict=True):
-            values |= {key[1]: trace[key]} if key in trace else {}
-        if key[1] == "x" and following[1] == "new x":
-            continue
-        row = [values.get(key[1], np.nan) for values in latest]
-        differs = not all(np.allclose(row[0], value, 1e-12, 0, equal_nan=True) for value in row)
-        parting = parting or (key[1] if differs else None)
-        digits = next((n for n in range(6, 14) if len({_shown(v, n) for v in row}) > 1), 6)
-        table.add_row(
-            key[1],
-            *(_shown(v, digits) for v in row),
-            *["≠"] * differs,
-            style="yellow" if differs else None,
-        )
-    return table, parting
-
-
-def _shown(value: Any, digits: int) -> str:
-    formatter: Any = {"all": lambda number: f"{number + 0:.{digits}g}"}
-    return np.array2string(np.asarray(value), formatter=formatter)
-
-
-def _plot(rules: dict[str, refopt.Rule[Any]], arguments: Namespace, x: Array | None) -> None:
+def _picture_path(arguments: Namespace, names: list[str]) -> Path | None:
+    """The file that --plot names, or else one that does not exist yet."""
+    if arguments.plot is None:
+        return None
     if arguments.grad:
         raise ValueError("--plot takes its gradients from the landscape, so it has no --grad")
-    try:
-        from conformance.explain.landscapes import draw
-    except ImportError:
-        raise CannotRunError("--plot needs matplotlib: pip install matplotlib") from None
-    draw(rules, arguments.plot, arguments.steps or 60, x)
+    if importlib.util.find_spec("matplotlib") is None:
+        raise CannotRunError("--plot needs matplotlib: pip install matplotlib")
+    if isinstance(arguments.plot, Path):
+        return arguments.plot
+    stem = "-".join(names).lower()
+    paths = (Path(f"{stem}-{n}.png" if n > 1 else f"{stem}.png") for n in itertools.count(1))
+    return next(path for path in paths if not (path.exists() or path.is_symlink()))
+
+
+def _gradients(arguments: Namespace, x: Array) -> list[Array]:
+    """One for each step. The last that was given repeats."""
+    given = [choices.numbers("--grad", text) for text in arguments.grad or []]
+    count = arguments.steps or max(2, len(given))
+    if count < len(given):
+        raise ValueError(f"--grad is given {len(given)} times, but --steps is only {count}")
+    given = given or [choices.usual_gradient(x)]
+    return given + given[-1:] * (count - len(given))
+
+
+def _explain_rope(
+    console: Console, assignments: list[str], x: Array | None, count: int | None, path: Path | None
+) -> None:
+    rope, x, settings = chosen_encoding(assignments, x)
+    if path:
+        from conformance.explain.rope_picture import draw_rope
+
+        draw_rope(rope, x, settings, count or 6, path)
+    else:
+        print_rope(console, rope, x, settings, count or 3)
+
+
+def _explain_rules(
+    console: Console, rules: Rules, x: Array, gradients: list[Array], are_dialects: bool
+) -> None:
+    runs = [worked_steps(rule, x, gradients) for rule in rules.values()]
+    for kind in dict.fromkeys(map(type, rules.values())):
+        _introduce(console, kind)
+    for name, rule in rules.items():
+        console.print(f"{name}: {choices.described(rule, spell_out_dialect=True)}")
+    have_parted = False
+    for t, step in enumerate(zip(*runs, strict=True), 1):
+        columns = dict(zip(rules, step, strict=True))
+        # Two different rules may use one letter for different things, so nothing is marked there.
+        differing = differing_labels(columns) if are_dialects else []
+        print_table(console, f"step {t}", columns, differing)
+        if differing and not have_parted:
+            console.print(f"\nThey part here, in step {t}, at {differing[0]}.", style="bold")
+            have_parted = True
+    if are_dialects and len(rules) > 1 and not have_parted:
+        console.print("\nThey agree on these steps.")
+
+
+def _introduce(console: Console, kind: type[refopt.Rule[Any]]) -> None:
+    console.print(kind.__name__, style="bold")
+    for paragraph in idea(kind):
+        console.print(paragraph, end="\n\n")
+    print_equations(console, equations(kind))
+    if (symbols := symbols_of(kind)) and symbols.note:
+        console.print(symbols.note, end="\n\n")

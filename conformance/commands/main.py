@@ -3,6 +3,7 @@
 import argparse
 import contextlib
 import importlib
+import re
 import sys
 from collections.abc import Sequence
 from pathlib import Path
@@ -75,15 +76,15 @@ def parser() -> argparse.ArgumentParser:
     inspect.add_argument("other", type=Path, nargs="?", help="exit status 1 if the two differ")
     inspect.add_argument("--json", action="store_true", help="print JSON")
 
-    explain = command("explain", "Print a rule's equations and work a few steps")
-    explain.add_argument("rule")
-    _add_rules(explain, "the rule is one that this file registers")
+    explain = command("explain", "Print the equations of some rules and work a few steps")
     explain.add_argument(
-        "settings",
-        nargs="*",
-        metavar="NAME=VALUE",
-        help="such as eps=0.1 betas=0.5,0.9 manifold=sphere",
+        "words",
+        nargs="+",
+        metavar="RULE|NAME=VALUE",
+        help="one or more rules, such as sgd, momentum or adam, or else rope; then settings, such "
+        "as eps=0.1 betas=0.5,0.9 manifold=sphere, or adam.lr=0.3 for one rule alone",
     )
+    _add_rules(explain, "also know the rules that this file registers")
     explain.add_argument(
         "--like",
         action="append",
@@ -91,9 +92,7 @@ def parser() -> argparse.ArgumentParser:
         metavar="DIALECT",
         help='give two to compare them; "refopt" is our own',
     )
-    explain.add_argument(
-        "--x", metavar="VALUES", help='the parameter, such as --x=-1,2 or --x="1,2;3,4"'
-    )
+    explain.add_argument("--x", metavar="VALUES", help='the parameter, such as -1,2 or "1,2;3,4"')
     explain.add_argument(
         "--grad",
         action="append",
@@ -102,7 +101,12 @@ def parser() -> argparse.ArgumentParser:
     )
     explain.add_argument("--steps", type=int, help="how many steps to work")
     explain.add_argument(
-        "--plot", type=Path, metavar="FILE", help="draw trajectories to this image"
+        "--plot",
+        type=Path,
+        nargs="?",
+        const=True,
+        metavar="FILE",
+        help="draw the paths to this image, or to a new one; FILE.gif is an animation",
     )
 
     exercise = command("exercise", "Write a starter file for implementing a rule in NumPy")
@@ -180,10 +184,22 @@ def main(argv: Sequence[str] | None = None) -> int:
         output.flush()
 
 
+def _with_negative_values_attached(words: Sequence[str]) -> list[str]:
+    """`--grad -1,2` becomes `--grad=-1,2`, because argparse would take -1,2 for an option."""
+    attached: list[str] = []
+    for word in words:
+        if attached[-1:] in (["--x"], ["--grad"]) and re.match(r"-([\d.]|inf|nan)", word):
+            attached[-1] += f"={word}"
+        else:
+            attached.append(word)
+    return attached
+
+
 def _run(argv: Sequence[str] | None) -> int:
-    arguments, rest = parser().parse_known_args(argv)
+    words = _with_negative_values_attached(sys.argv[1:] if argv is None else argv)
+    arguments, rest = parser().parse_known_args(words)
     if arguments.command == "explain" and not any(word.startswith("-") for word in rest):
-        arguments.settings += rest  # argparse takes no more of them once an option has come
+        arguments.words += rest  # argparse takes no more of them once an option has come
     elif arguments.command == "lora":
         arguments.words = rest
     elif rest:

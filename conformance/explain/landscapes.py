@@ -1,18 +1,26 @@
 """Pictures of trajectories: in a valley, on the sphere, in the disk and on the circle."""
 
 from collections.abc import Callable
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import numpy as np
+from matplotlib.axes import Axes
 from matplotlib.figure import Figure
+from matplotlib.ticker import MaxNLocator
 
 import refopt
+from conformance.explain.choices import Rules, described
+from conformance.explain.pictures import line_style, save
 from refopt.arrays import Array
 
 Loss = Callable[[Array], Array]
 
-COLOURS = ["#d55e00", "#0072b2", "#009e73", "#cc79a7", "#e69f00", "#000000"]
+POINT_IN_DISK = (0.55, 0.7)
+# As multiples of the first loss, or of 1 if that is smaller:
+DIVERGED = 100  # a run that ends above this has diverged
+HOPELESS = 1e12  # a run is stopped here, well before its numbers overflow
 
 
 def valley(p: Array) -> Array:
@@ -28,7 +36,7 @@ def on_sphere(p: Array) -> Array:
 
 def in_disk(p: Array) -> Array:
     """The hyperbolic distance to a point near the rim."""
-    return refopt.PoincareBall().distance(p, np.array([0.55, 0.7]))
+    return refopt.PoincareBall().distance(p, np.array(POINT_IN_DISK))
 
 
 def on_circle(p: Array) -> Array:
@@ -36,62 +44,102 @@ def on_circle(p: Array) -> Array:
     return p[..., 0] ** 2 + (p[..., 1] - 1) ** 2
 
 
-def _scene(rule: refopt.Rule[Any]) -> tuple[str, Loss, list[float]]:
+@dataclass(frozen=True)
+class Scene:
+    """A loss, where a run on it starts, and where it is least."""
+
+    title: str
+    loss: Loss
+    start: tuple[float, ...]
+    minimum: tuple[float, ...]
+
+
+VALLEY = Scene("A narrow valley", valley, (-2.5, 0.8), (0, 0))
+SPHERE = Scene("The sphere, from above", on_sphere, (-0.72, 0.6, 0.1216**0.5), (0, 0, 1))
+DISK = Scene("The Poincaré disk", in_disk, (-0.85, 0.25), POINT_IN_DISK)
+CIRCLE = Scene("The unit circle", on_circle, (0.28, -0.96), (0, 1))
+
+
+def scene_of(rule: refopt.Rule[Any]) -> Scene:
+    """The scene in the space on which this rule moves."""
     manifold = getattr(rule, "manifold", refopt.Euclidean())
     if isinstance(rule, refopt.Twiddle):
-        return "Toward i, on the unit circle", on_circle, [0.28, -0.96]
+        return CIRCLE
     if isinstance(manifold, refopt.Sphere):
-        return "A quadratic form on the sphere, from above", on_sphere, [-0.72, 0.6, 0.1216**0.5]
+        return SPHERE
     if isinstance(manifold, refopt.PoincareBall) and manifold.c == 1:
-        return "Distance to a point in the Poincaré disk", in_disk, [-0.85, 0.25]
+        return DISK
     if isinstance(manifold, refopt.Euclidean):
-        return "A narrow valley", valley, [-2.5, 0.8]
+        return VALLEY
     raise ValueError("--plot draws Euclidean space, the sphere, and the Poincaré disk with c=1")
 
 
 def trajectory(rule: refopt.Rule[Any], loss: Loss, start: Array, steps: int) -> Array:
-    """The points that the rule visits. Each is one row of a matrix, as Muon needs."""
-    points, state, nudges = [start[None]], rule.init(start[None]), 1e-7 * np.eye(len(start))
-    for _ in range(steps):
-        gradient = (loss(points[-1] + nudges) - loss(points[-1] - nudges)) / 2e-7
-        x, state = rule.step(points[-1], gradient[None], state)
+    """The points that the rule visits, until the steps are over or the loss is hopeless."""
+    x, nudges = start[None], 1e-7 * np.eye(len(start))  # x is a matrix of one row, as Muon needs
+    points, state, limit = [x], rule.init(x), HOPELESS * max(1, float(loss(start)))
+    while len(points) <= steps and loss(x) <= limit:
+        gradient = (loss(x + nudges) - loss(x - nudges)) / 2e-7
+        x, state = rule.step(x, gradient[None], state)
         points.append(x)
     return np.concatenate(points)
 
 
-def draw(
-    rules: dict[str, refopt.Rule[Any]], path: Path, steps: int, start: Array | None = None
-) -> None:
-    """Save a picture of each rule's trajectory from one starting point."""
-    title, loss, default = _scene(next(iter(rules.values())))
-    start = np.array(default) if start is None else start
-    if start.shape != (len(default),):
-        raise ValueError(f"for this plot, --x is one point of {len(default)} numbers")
-    figure = Figure(figsize=(6, 4.2) if loss is valley else (5.2, 5.2), layout="constrained")
-    axes = figure.subplots()
-    if loss is valley:
-        reach = max(3, 1.2 * abs(start).max())
-        x, y = np.meshgrid(
-            np.linspace(-reach, reach, 200), np.linspace(-0.7 * reach, 0.7 * reach, 200)
-        )
+def outcome(losses: Array) -> str:
+    """How a run with these losses ended."""
+    is_high = ~(losses <= DIVERGED * max(1, losses[0]))  # which a NaN is too
+    if is_high[-1]:
+        return f"diverged at step {np.flatnonzero(~is_high)[-1] + 1}"
+    return f"final loss {losses[-1]:.3g}" + ", higher than at first" * int(losses[-1] > losses[0])
+
+
+def draw(rules: Rules, path: Path, steps: int, start: Array | None = None) -> list[str]:
+    """Save a picture of each rule's path and loss from one start. Returns the legend's lines."""
+    scene = _common_scene(rules)
+    start = np.array(scene.start) if start is None else start
+    if start.shape != (len(scene.start),) or not np.isfinite(start).all():
+        raise ValueError(f"for this plot, --x is one point of {len(scene.start)} finite numbers")
+    figure = Figure(figsize=(9.5, 4.4 + 0.22 * len(rules)), layout="constrained")
+    landscape, progress = figure.subplots(1, 2, width_ratios=[3, 2] if scene is VALLEY else [1, 1])
+    lines, legend = [], []
+    for number, (name, rule) in enumerate(rules.items()):
+        with np.errstate(all="ignore"):
+            points = trajectory(rule, scene.loss, start, steps)
+            losses = scene.loss(points)
+        legend.append(f"{name}, {described(rule, spell_out_dialect=False)}: {outcome(losses)}")
+        lines += landscape.plot(*points.T[:2], marker=".", **line_style(number))
+        lines += progress.plot(losses, label=legend[-1], **line_style(number))
+    _draw_scene(landscape, scene, start)
+    progress.set(title="The loss", xlabel="step", ylabel="loss", xlim=(0, steps))
+    progress.set_yscale("log" if scene.loss(start) > 0 else "linear")
+    progress.xaxis.set_major_locator(MaxNLocator("auto", steps=[1, 2, 5, 10], integer=True))
+    progress.grid(color="0.9")
+    figure.legend(handles=progress.get_lines(), loc="outside lower center", frameon=False)
+    save(figure, lines, path)
+    return legend
+
+
+def _common_scene(rules: Rules) -> Scene:
+    scenes = {name: scene_of(rule) for name, rule in rules.items()}
+    if len(set(scenes.values())) > 1:
+        spaces = "; ".join(f"{name}: {scene.title.lower()}" for name, scene in scenes.items())
+        raise ValueError(f"one plot cannot show rules that move in different spaces ({spaces})")
+    return next(iter(scenes.values()))
+
+
+def _draw_scene(axes: Axes, scene: Scene, start: Array) -> None:
+    if scene is VALLEY:
+        reach = max(3, 1.2 * abs(start[0]), 1.7 * abs(start[1]))
+        x, y = np.meshgrid(np.linspace(-reach, reach, 200), np.linspace(-reach, reach, 200) * 0.7)
         axes.set(xlim=(x.min(), x.max()), ylim=(y.min(), y.max()))
     else:
         radius, angle = np.meshgrid(np.linspace(0, 0.995, 200), np.linspace(0, 2 * np.pi, 200))
         x, y = radius * np.cos(angle), radius * np.sin(angle)
-        axes.plot(np.cos(angle[:, 0]), np.sin(angle[:, 0]), color="0.3", linewidth=1)
+        axes.plot(np.cos(angle[:, 0]), np.sin(angle[:, 0]), color="0.3", linewidth=1, zorder=1)
         axes.set(xlim=(-1.1, 1.1), ylim=(-1.1, 1.1))
-    axes.contour(x, y, np.sqrt(loss(np.stack([x, y], axis=-1))), 14, colors="0.8", linewidths=0.8)
-    for i, (name, rule) in enumerate(rules.items()):
-        points = trajectory(rule, loss, start, steps)
-        axes.plot(
-            *points.T[:2],
-            ".-",
-            color=COLOURS[i % len(COLOURS)],
-            label=name,
-            linewidth=1,
-            markersize=4,
-        )
+    heights = np.sqrt(scene.loss(np.stack([x, y], axis=-1)))
+    axes.contour(x, y, heights, 14, colors="0.8", linewidths=0.8, zorder=0)
     axes.plot(*start[:2], "ks", markersize=5, label="start")
-    axes.set(title=f"{title}: {steps} steps", aspect="equal", xlabel="x[0]", ylabel="x[1]")
-    axes.legend(loc="best", fontsize="small")
-    figure.savefig(path, dpi=110)
+    axes.plot(*scene.minimum[:2], "k*", markersize=12, markerfacecolor="gold", label="minimum")
+    axes.set(title=scene.title, aspect="equal", xlabel="x[0]", ylabel="x[1]")
+    axes.legend(loc="lower left" if scene is not VALLEY else "upper right", fontsize="small")
