@@ -28,34 +28,72 @@ def settings(values: dict[str, Any]) -> str:
     return ", ".join(f"`{name}={value!r}`" for name, value in values.items())
 
 
+def introduction(name: str) -> str:
+    """What a rule does and why, and the papers that it comes from."""
+    return "\n\n".join(idea(rule_named(name)))
+
+
+def summaries(names: str) -> str:
+    """One line for each of some rules, with a link to its page."""
+    rows = [[f"[{name}]({name.lower()}.md)", idea(rule_named(name))[0]] for name in names.split()]
+    return table(["Rule", "What it does"], rows)
+
+
 def rule(name: str) -> str:
-    """The idea, equations, state, defaults and dialects of a rule."""
+    """The equations, the state and the settings of a rule."""
     kind = rule_named(name)
     state = type(kind().blank_state((2, 2)))
-    own = {
-        k: v
-        for k, v in kind().settings().items()
-        if k == "learning_rate" or k not in refopt.Rule().settings()
-    }
     file = Path(inspect.getfile(kind)).name
-    inherited = "step" not in vars(kind)
+    decays_first = "decay(x, g" in inspect.getsource(kind.step)
     parts = [
-        *idea(kind),
-        "" if inherited else f"```text\n{equations(kind)}\n```",
-        f"**State** (`{state.__name__}`): {inspect.getdoc(state)} {inspect.getdoc(kind.init)}",
-        f"**Defaults** ([{file}](../../refopt/rules/{file}) explains each): {settings(own)}",
-        "[Weight decay](README.md#weight-decay) comes first."
-        * ("decay(x, g" in inspect.getsource(kind.step)),
-        dialects(name),
+        "## Equations",
+        f"```text\n{equations(kind)}\n```",
+        "The [shared symbols](README.md#symbols) are defined in the index. "
+        + "[Weight decay](weight-decay.md) is applied first. " * decays_first
+        + f"The code is in [{file}](../../refopt/rules/{file}).",
+        "## State",
+        f"Between steps, the rule keeps the fields of `{state.__name__}`. {inspect.getdoc(state)}",
+        inspect.getdoc(kind.init) or "",
+        "## Settings",
+        table(["Setting", "Default", "Meaning"], own_settings(kind)),
+        f"{name} also has the [settings that all rules share](README.md#shared-settings).",
     ]
-    return "\n\n".join(filter(None, parts))
+    return "\n\n".join(parts)
+
+
+def meanings(kind: type) -> dict[str, str]:
+    """What the `Args:` of a class, and of the classes that it extends, say about each setting."""
+    found = {}
+    for base in reversed(kind.__mro__):
+        section = inspect.cleandoc(base.__doc__ or "").partition("Args:\n")[2].split("\n\n")[0]
+        for name, text in re.findall(r"(?m)^    (\w+): (.*(?:\n {8}.*)*)", section):
+            found[name] = " ".join(text.split())
+    return found
+
+
+def setting_rows(kind: type, defaults: dict[str, Any]) -> list[list[str]]:
+    meaning = meanings(kind)
+    return [[f"`{name}`", f"`{value!r}`", meaning[name]] for name, value in defaults.items()]
+
+
+def own_settings(kind: type[refopt.Rule[Any]]) -> list[list[str]]:
+    shared = refopt.Rule().settings().keys() - {"learning_rate"}
+    return setting_rows(kind, {k: v for k, v in kind().settings().items() if k not in shared})
+
+
+def shared_settings(_: str) -> str:
+    """The settings that every rule has, apart from the learning rate."""
+    defaults = {k: v for k, v in refopt.Rule().settings().items() if k != "learning_rate"}
+    return table(["Setting", "Default", "Meaning"], setting_rows(refopt.Rule, defaults))
 
 
 def dialects(name: str) -> str:
+    """The settings that `like` changes for each library."""
     rows = [
-        [like, settings(row) or "as ours"] for like, row in getattr(refopt, name).DIALECTS.items()
+        [f'`{name}.like("{like}")`', settings(row) or "None"]
+        for like, row in getattr(refopt, name).DIALECTS.items()
     ]
-    return table([f"`{name}.like`", "Differs in"], rows) if rows else ""
+    return table(["Dialect", "Settings that differ from the defaults"], rows)
 
 
 def coverage(_: str) -> str:
@@ -106,7 +144,21 @@ def docstring(path: str) -> str:
     return f"```text\n{inspect.getdoc(found)}\n```"
 
 
-KINDS = {f.__name__: f for f in (rule, dialects, coverage, differences, mistakes, maps, docstring)}
+KINDS = {
+    kind.__name__: kind
+    for kind in (
+        introduction,
+        summaries,
+        rule,
+        shared_settings,
+        dialects,
+        coverage,
+        differences,
+        mistakes,
+        maps,
+        docstring,
+    )
+}
 
 
 def rendered(text: str) -> str:

@@ -11,19 +11,22 @@ from docs.generate import rendered
 from refopt.registry import rules
 from tests.pages import PAGES, ROOT, run_page
 
-every_page = pytest.mark.parametrize("page", PAGES, ids=lambda page: str(page.relative_to(ROOT)))
 NEED_OTHER_LIBRARIES = ("peers.md", "from-pytorch.md")
 
 
+def page_id(page):
+    return str(page.relative_to(ROOT))
+
+
 @pytest.mark.parametrize(
-    "page", [p for p in PAGES if p.name not in NEED_OTHER_LIBRARIES], ids=lambda page: page.stem
+    "page", [page for page in PAGES if page.name not in NEED_OTHER_LIBRARIES], ids=page_id
 )
 def test_the_code_runs(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     run_page(page)
 
 
-@every_page
+@pytest.mark.parametrize("page", PAGES, ids=page_id)
 def test_generated_parts_are_current_and_links_lead_somewhere(page):
     text = page.read_text(encoding="utf-8")
     assert text == rendered(text), "run: python -m docs.generate"
@@ -34,9 +37,19 @@ def test_generated_parts_are_current_and_links_lead_somewhere(page):
     ] == []
 
 
-def test_every_rule_has_its_equations_in_the_guide():
+@pytest.mark.parametrize("name", rules())
+def test_every_rule_has_a_reference_page_that_the_index_lists(name):
+    reference, file = ROOT / "docs/reference", f"{name.lower()}.md"
+    page = (reference / file).read_text(encoding="utf-8")
+    assert f"<!-- rule: {name} -->" in page and "](../learn/" in page
+    assert (f"<!-- dialects: {name} -->" in page) == bool(rules()[name].DIALECTS)
+    assert f"[{name}]({file})" in (reference / "README.md").read_text(encoding="utf-8")
+
+
+def test_every_picture_is_shown():
     text = "".join(page.read_text(encoding="utf-8") for page in PAGES)
-    assert [name for name in rules() if f"<!-- rule: {name} -->" not in text] == []
+    pictures = (ROOT / "docs/pictures").iterdir()
+    assert [file.name for file in pictures if f"pictures/{file.name})" not in text] == []
 
 
 @pytest.mark.parametrize("package", [refopt, mlx_backend])

@@ -1,7 +1,9 @@
 """Muon steps along the orthogonal matrix nearest to the momentum.
 
 That gives rare directions of a weight matrix as long a step as dominant ones. A few
-Newton–Schulz iterations, which need only matrix products, take all singular values close to 1.
+Newton–Schulz iterations, which need only matrix products, approximate that matrix. The default five
+bring each singular value that is at least 0.002 of the Frobenius norm to between 0.68 and 1.21.
+Smaller ones grow too, but can end far below 1.
 
 Jordan et al. (2024), "Muon: An optimizer for hidden layers in neural networks".
 """
