@@ -1,1 +1,1 @@
-"""What `refopt explain` shows: the values within a step, and paths over a landscape."""
+"""What `refopt explain` shows: the symbols within a step, and paths over a landscape."""

@@ -28,7 +28,9 @@ def known_name(word: str) -> str:
 
 def chosen_rules(names: list[str], assignments: list[str], dialects: list[str]) -> Rules:
     """Each named rule in each dialect, under the heading of its column."""
-    kinds = {name: refopt.SGD if name == MOMENTUM else registry.rule_named(name) for name in names}
+    kinds: dict[str, type[refopt.Rule[Any]]] = {
+        name: refopt.SGD if name == MOMENTUM else registry.rule_named(name) for name in names
+    }
     if len(kinds) < len(names):
         raise ValueError("a rule is named twice. To compare its dialects, give --like twice")
     rules: Rules = {}

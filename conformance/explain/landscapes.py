@@ -3,11 +3,13 @@
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
+from textwrap import fill
 from typing import Any
 
 import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
+from matplotlib.lines import Line2D
 from matplotlib.ticker import MaxNLocator
 
 import refopt
@@ -18,7 +20,8 @@ from refopt.arrays import Array
 Loss = Callable[[Array], Array]
 
 POINT_IN_DISK = (0.55, 0.7)
-# As multiples of the first loss, or of 1 if that is smaller:
+FARTHEST_START = 10_000  # beyond it, finite differences give poor gradients
+# As multiples of the first loss, which counts as at least 1:
 DIVERGED = 100  # a run that ends above this has diverged
 HOPELESS = 1e12  # a run is stopped here, well before its numbers overflow
 
@@ -85,36 +88,49 @@ def trajectory(rule: refopt.Rule[Any], loss: Loss, start: Array, steps: int) -> 
     return np.concatenate(points)
 
 
+def step_of_divergence(losses: Array) -> int | None:
+    """The step from which the loss stays far above the first, if there is one."""
+    last_low = int(np.flatnonzero(losses <= DIVERGED * max(1, losses[0]))[-1])  # never a NaN
+    return last_low + 1 if last_low + 1 < len(losses) else None
+
+
 def outcome(losses: Array) -> str:
     """How a run with these losses ended."""
-    is_high = ~(losses <= DIVERGED * max(1, losses[0]))  # which a NaN is too
-    if is_high[-1]:
-        return f"diverged at step {np.flatnonzero(~is_high)[-1] + 1}"
-    return f"final loss {losses[-1]:.3g}" + ", higher than at first" * int(losses[-1] > losses[0])
+    if step := step_of_divergence(losses):
+        return f"diverged at step {step}"
+    comparison = ", higher than at the start" if losses[-1] > losses[0] else ""
+    return f"final loss {losses[-1]:.3g}{comparison}"
 
 
 def draw(rules: Rules, path: Path, steps: int, start: Array | None = None) -> list[str]:
     """Save a picture of each rule's path and loss from one start. Returns the legend's lines."""
     scene = _common_scene(rules)
     start = np.array(scene.start) if start is None else start
-    if start.shape != (len(scene.start),) or not np.isfinite(start).all():
-        raise ValueError(f"for this plot, --x is one point of {len(scene.start)} finite numbers")
-    figure = Figure(figsize=(9.5, 4.4 + 0.22 * len(rules)), layout="constrained")
+    if start.shape != (len(scene.start),) or not (abs(start) <= FARTHEST_START).all():
+        raise ValueError(
+            f"for this plot, --x is one point of {len(scene.start)} numbers, "
+            f"each within ±{FARTHEST_START}"
+        )
+    figure = Figure(figsize=(9.5, 4.7 + 0.22 * len(rules)), layout="constrained")
     landscape, progress = figure.subplots(1, 2, width_ratios=[3, 2] if scene is VALLEY else [1, 1])
-    lines, legend = [], []
+    lines: list[Line2D] = []
+    legend: list[str] = []
     for number, (name, rule) in enumerate(rules.items()):
         with np.errstate(all="ignore"):
             points = trajectory(rule, scene.loss, start, steps)
             losses = scene.loss(points)
         legend.append(f"{name}, {described(rule, spell_out_dialect=False)}: {outcome(losses)}")
-        lines += landscape.plot(*points.T[:2], marker=".", **line_style(number))
-        lines += progress.plot(losses, label=legend[-1], **line_style(number))
+        # What follows a divergence would only hide the other runs.
+        drawn = slice(1 + (step_of_divergence(losses) or steps))
+        lines += landscape.plot(*points[drawn].T[:2], marker=".", **line_style(number))
+        lines += progress.plot(losses[drawn], label=fill(legend[-1], 110), **line_style(number))
     _draw_scene(landscape, scene, start)
     progress.set(title="The loss", xlabel="step", ylabel="loss", xlim=(0, steps))
     progress.set_yscale("log" if scene.loss(start) > 0 else "linear")
     progress.xaxis.set_major_locator(MaxNLocator("auto", steps=[1, 2, 5, 10], integer=True))
     progress.grid(color="0.9")
     figure.legend(handles=progress.get_lines(), loc="outside lower center", frameon=False)
+    figure.legend(*landscape.get_legend_handles_labels(), loc="outside upper left", ncols=2)
     save(figure, lines, path)
     return legend
 
@@ -142,4 +158,3 @@ def _draw_scene(axes: Axes, scene: Scene, start: Array) -> None:
     axes.plot(*start[:2], "ks", markersize=5, label="start")
     axes.plot(*scene.minimum[:2], "k*", markersize=12, markerfacecolor="gold", label="minimum")
     axes.set(title=scene.title, aspect="equal", xlabel="x[0]", ylabel="x[1]")
-    axes.legend(loc="lower left" if scene is not VALLEY else "upper right", fontsize="small")

@@ -3,6 +3,7 @@
 from pathlib import Path
 
 from matplotlib.figure import Figure
+from matplotlib.lines import Line2D
 
 import refopt
 from conformance.explain.pictures import line_style, save
@@ -19,7 +20,8 @@ def draw_rope(rope: refopt.RotaryEncoding, x: Array, settings: str, count: int, 
     shown = sorted({round(last * i / (MOST_PAIRS - 1)) for i in range(MOST_PAIRS)})
     figure = Figure(figsize=(max(6, 3.2 * len(shown)), 4), layout="constrained")
     figure.suptitle(f"Rotary encoding at the positions 0 to {count - 1}\n{settings}")
-    reach, lines = 1.25 * ((pairs**2).sum(-1).max() ** 0.5 or 1), []
+    reach = 1.25 * ((pairs**2).sum(-1).max() ** 0.5 or 1)
+    lines: list[Line2D] = []
     panels = figure.subplots(1, len(shown), squeeze=False)[0]
     for number, (i, axes) in enumerate(zip(shown, panels, strict=True)):
         lines += axes.plot(*pairs[i].T, marker="o", **line_style(number))

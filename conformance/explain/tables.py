@@ -14,7 +14,7 @@ from refopt.arrays import Array
 Rows = dict[str, Array]
 
 GAP = 3  # between two columns
-NARROWEST_COLUMN = 14  # room for one number with its sign, exponent and brackets
+NARROWEST_COLUMN = 24  # a vector is not wrapped to less than the room for two numbers
 
 
 def print_equations(console: Console, equations: str) -> None:
@@ -40,26 +40,43 @@ def print_table(
     console: Console, title: str, columns: dict[str, Rows], marked: Iterable[str] = ()
 ) -> None:
     """Print the columns side by side, with ≠ on the marked rows. Those that do not fit go below."""
-    labels, names, marked = _merged_labels(columns.values()), list(columns), set(marked)
+    labels, marked = _merged_labels(columns.values()), set(marked)
     room = console.width - max(map(len, [title, *labels])) - (GAP + 1) * bool(marked)
-    abreast = min(len(names), max(1, room // (NARROWEST_COLUMN + GAP)))
-    width, usual_digits = room // abreast - GAP, 6 if abreast <= 2 else 4
-    for start in range(0, len(names), abreast):
-        shown = names[start : start + abreast]
+    share = max(NARROWEST_COLUMN, room // len(columns) - GAP)
+    cells: dict[str, dict[str, str]] = {name: {} for name in columns}
+    for label in labels:
+        values = {name: rows[label] for name, rows in columns.items() if label in rows}
+        digits = 6 if len(columns) <= 2 else 4
+        if label in marked:
+            digits = _digits_to_tell(values.values(), digits)
+        for name, value in values.items():
+            # A vector can be wrapped, but a matrix with wrapped rows is hard to read.
+            cells[name][label] = _text(value, digits, share if value.ndim < 2 else room - GAP)
+    for names in _groups_that_fit(cells, room):
         table = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False)
-        for heading in (title, *shown, *[""] * bool(marked)):
+        for heading in (title, *names, *[""] * bool(marked)):
             table.add_column(heading, overflow="fold")
         for label in labels:
-            values = {name: rows[label] for name, rows in columns.items() if label in rows}
-            is_marked = label in marked
-            digits = _digits_to_tell(values.values(), usual_digits) if is_marked else usual_digits
-            cells = [_text(values[name], digits, width) if name in values else "" for name in shown]
-            if any(cells):
+            row, is_marked = [cells[name].get(label, "") for name in names], label in marked
+            if any(row):
                 table.add_row(
-                    label, *cells, *["≠"] * is_marked, style="yellow" if is_marked else None
+                    label, *row, *["≠"] * is_marked, style="yellow" if is_marked else None
                 )
         console.print()
         console.print(table)
+
+
+def _groups_that_fit(cells: dict[str, dict[str, str]], room: int) -> list[list[str]]:
+    groups: list[list[str]] = []
+    left = 0
+    for name, column in cells.items():
+        width = GAP + max(map(len, "\n".join([name, *column.values()]).splitlines()))
+        if width > left:
+            groups.append([])
+            left = room
+        groups[-1].append(name)
+        left -= width
+    return groups
 
 
 def _merged_labels(columns: Iterable[Rows]) -> list[str]:
