@@ -147,7 +147,7 @@ def test_small_steps_are_checked_at_a_higher_rate(file):
 
 def test_a_twin_is_explained(file, capsys):
     status, text = command(capsys, "explain", "unit_step", "--rules", file(RIGHT), "beta=0.5")
-    assert status == 0 and "Steps of one length. x ← x − lr · m / ‖m‖" in text and "m [[3" in text
+    assert status == 0 and "Steps of one length. x ← x − lr · m / ‖m‖" in text and "m [[ 3" in text
 
 
 @pytest.mark.parametrize(
