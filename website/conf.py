@@ -22,17 +22,10 @@ external_toc_path = "website/navigation.yml"
 
 myst_enable_extensions = ["dollarmath"]
 myst_heading_anchors = 4
-smartquotes = False
 
 default_role = "literal"
 highlight_language = "none"
-autodoc_default_options = {
-    "members": True,
-    "special-members": "__call__",
-    "show-inheritance": True,
-    # A class also shows the methods that it inherits, except those from these well-known bases.
-    "inherited-members": "Rule, RuleOptimizer, State, Manifold, Module, BaseException, object",
-}
+autodoc_default_options = {"members": True, "special-members": "__call__", "show-inheritance": True}
 autodoc_member_order = "bysource"
 autodoc_typehints = "none"
 autodoc_preserve_defaults = True

@@ -11,8 +11,6 @@ from docs.figures.saving import new_figure, save
 from refopt.arrays import Array
 from refopt.rotary.encoding import Angles
 
-ADAGRAD, RMSPROP = refopt.Adagrad(0.1), refopt.RMSprop(0.1, alpha=0.9)
-
 # The valley's floor runs along the first row, and its walls rise along the second.
 DIRECTIONS = np.array([[0.8, 0.6], [-0.6, 0.8]])
 CURVATURES = np.array([1.0, 30.0])
@@ -23,17 +21,6 @@ IN_THE_VALLEY: dict[str, refopt.Rule[Any]] = {
 }
 
 POSITIONS = [4**power for power in range(1, 13)]
-
-
-def step_lengths(rule: refopt.Rule[Any], steps: int = 100) -> Array:
-    """How far the rule moves in each step, under a gradient that is always 1."""
-    x, lengths = np.zeros(1), []
-    state = rule.init(x)
-    for _ in range(steps):
-        moved, state = rule.step(x, np.ones(1), state)
-        lengths.append(abs(moved - x).item())
-        x = moved
-    return np.array(lengths)
 
 
 def valley(points: Array) -> Array:
@@ -57,17 +44,6 @@ def rotary_errors(angles: Angles) -> Array:
     x, exact = np.ones((8, 128)), refopt.RotaryEncoding(128, pairing="halves")
     rope = mlx_backend.RotaryEncoding(128, pairing="halves", angles=angles)
     return np.array([abs(np.array(rope(mx.array(x), p)) - exact(x, p)).max() for p in POSITIONS])
-
-
-def draw_adagrad() -> None:
-    figure = new_figure()
-    axes = figure.subplots()
-    for label, rule in {"RMSprop, lr 0.1, alpha 0.9": RMSPROP, "Adagrad, lr 0.1": ADAGRAD}.items():
-        lengths = step_lengths(rule)
-        axes.plot(1 + np.arange(len(lengths)), lengths, label=label)
-    axes.set(xlabel="step t", ylabel="length of the step", ylim=(0, None))
-    axes.legend()
-    save(figure, "reference-adagrad")
 
 
 def draw_preconditioners() -> None:
@@ -94,6 +70,5 @@ def draw_angles() -> None:
 
 
 def draw() -> None:
-    draw_adagrad()
     draw_preconditioners()
     draw_angles()

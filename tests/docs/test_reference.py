@@ -7,12 +7,6 @@ import refopt
 from docs.figures import reference
 
 
-def test_adagrad_keeps_slowing_down_and_rmsprop_settles_at_its_rate():
-    adagrad, rmsprop = map(reference.step_lengths, (reference.ADAGRAD, reference.RMSPROP))
-    assert adagrad == pytest.approx(0.1 / np.sqrt(np.arange(1, 101)))
-    assert rmsprop[50:] == pytest.approx(0.1, rel=0.01)
-
-
 def test_shampoo_ends_closer_to_the_minimum_than_adam_and_soap_much_closer():
     adam, shampoo, soap = (
         np.linalg.norm(reference.path(reference.IN_THE_VALLEY[name])[-1])
