@@ -15,9 +15,10 @@ from conformance.checking.experiments import Bench
 from conformance.checking.parallel import check_in_parallel
 from conformance.commands.shared import recipes_of_own_rules, targets_of, with_progress
 from conformance.protocol.case import Case
-from conformance.reports import files, terminal
+from conformance.reports import files, grade, terminal
 from conformance.reports.report import Report
 from conformance.suite import twins
+from conformance.targets.function import FunctionTarget
 from conformance.targets.source import load_rules
 from conformance.targets.target import CannotRunError, Target
 
@@ -50,7 +51,8 @@ def run(arguments: Namespace, console: Console) -> int:
         results = list(runner.with_expected_failures(results, reasons))
         bench, options = Bench(targets, cases), _target_options(arguments)
         report = Report(targets, results, diagnose(results, bench), minimum, options, bench)
-        terminal.show(report, console)
+        are_functions = all(isinstance(target, FunctionTarget) for target in targets)
+        (grade if are_functions else terminal).show(report, console)
         for path, render in forms.items():
             if path:
                 path.write_text(render(report) + "\n", encoding="utf-8")

@@ -15,6 +15,7 @@ from conformance.targets.target import Target
 
 FAILURES_SHOWN = 5  # for each target and subject
 STYLES = {"failed": "red", "thin": "yellow"}
+NOTHING_CHECKED = "Nothing was checked: no case that was selected is one that the target supports."
 
 
 def printable(text: str) -> str:
@@ -22,7 +23,8 @@ def printable(text: str) -> str:
     return re.sub(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\ufffe\uffff]", lambda m: ascii(m[0])[1:-1], text)
 
 
-def _say(console: Console, text: str, style: str = "", indent: int = 0) -> None:
+def say(console: Console, text: str, style: str = "", indent: int = 0) -> None:
+    """Print a paragraph, which is wrapped to the terminal."""
     console.print(Padding(Text(printable(text), style), (0, 0, 0, indent), expand=False))
 
 
@@ -32,21 +34,20 @@ def show(report: Report, console: Console) -> None:
         _show_target(report, target, console)
     if any(result.worst and "16" in result.case.dtype for result in report.results):
         note = "Near 1 is normal for 16-bit cases: their tolerance is the final rounding.\n"
-        _say(console, note, "dim")
+        say(console, note, "dim")
     for row in report.rows:
         if row.tally.failed:
             _show_failures(report, row, console)
     if not report.total.checked:
-        note = "Nothing was checked: no case that was selected is one that the target supports."
-        _say(console, note, "red")
-    _say(console, report.summary, "bold")
+        say(console, NOTHING_CHECKED, "red")
+    say(console, report.summary, "bold")
 
 
 def _show_target(report: Report, target: Target, console: Console) -> None:
-    _say(console, f"{target.name} on {target.device}", "bold")
-    _say(console, ", ".join(filter(None, [target.version, f"spec version {report.spec_version}"])))
+    say(console, f"{target.name} on {target.device}", "bold")
+    say(console, ", ".join(filter(None, [target.version, f"spec version {report.spec_version}"])))
     for line in report.declared_by(target):
-        _say(console, line, indent=2)
+        say(console, line, indent=2)
     table = Table("Subject", box=box.SIMPLE_HEAD)
     for heading in ("Passed", "Failed", "Cases run", "Worst error / tolerance"):
         table.add_column(heading, justify="right")
@@ -60,28 +61,28 @@ def _show_target(report: Report, target: Target, console: Console) -> None:
     console.print(table)
     sparse = [row for row in rows if row.is_short or row.coverage.is_thin]
     for row in sparse:
-        _say(console, row.shortfall(), "red" if row.is_short else "yellow")
+        say(console, row.shortfall(), "red" if row.is_short else "yellow")
     coverage = report.coverage_of(target)
     if coverage.unlocks and len(sparse) < len(rows):
-        _say(console, f"The cases that did not run need: {coverage.advice(6)}.")
+        say(console, f"The cases that did not run need: {coverage.advice(6)}.")
     if coverage.optional:
         note = "which need refopt's extensions or other libraries' options"
-        _say(console, f"Not run and not counted: {coverage.optional} more, {note}.", "dim")
+        say(console, f"Not run and not counted: {coverage.optional} more, {note}.", "dim")
     if coverage.unlocks or coverage.optional:
         console.print()
 
 
 def _show_failures(report: Report, row: Row, console: Console) -> None:
-    _say(console, f"{row.subject} fails in {row.target}", "bold red")
+    say(console, f"{row.subject} fails in {row.target}", "bold red")
     failures = row.failures()
     for first, *others in failures[:FAILURES_SHOWN]:
         more = f" and {len(others)} more with the same error" * bool(others)
-        _say(console, first.case.id + more, indent=2)
-        _say(console, first.message, indent=4)
+        say(console, first.case.id + more, indent=2)
+        say(console, first.message, indent=4)
     if hidden := sum(map(len, failures[FAILURES_SHOWN:])):
-        _say(console, f"and {hidden} more; --json and --html have them all", indent=2)
+        say(console, f"and {hidden} more; --json and --html have them all", indent=2)
     for line in row.diagnosis.lines() if row.diagnosis else ():
-        _say(console, f"Diagnosis: {line}", "yellow", indent=2)
+        say(console, f"Diagnosis: {line}", "yellow", indent=2)
     # Unwrapped, so that it can be copied.
     console.print(
         printable(f"  To see one: {report.show_command(failures[0][0])}\n"), soft_wrap=True
@@ -90,9 +91,9 @@ def _show_failures(report: Report, row: Row, console: Console) -> None:
 
 def show_sections(title: str, sections: Iterable[Section], console: Console) -> None:
     """Print a case, or a target's verdict on it."""
-    _say(console, title, "bold")
+    say(console, title, "bold")
     for heading, lines in sections:
-        _say(console, heading, "cyan", indent=2)
+        say(console, heading, "cyan", indent=2)
         for line in "\n".join(lines).splitlines():
             console.print(Text(printable(f"    {line}")), soft_wrap=True)
     console.print()
