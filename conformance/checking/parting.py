@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 
@@ -10,10 +11,8 @@ from conformance.checking.experiments import Bench
 from conformance.protocol.judge import Result, mismatch_in
 from conformance.targets.function import Call, FunctionTarget
 
-PLAINEST = (
-    "/first-step",
-    "/trajectory",
-)  # most rules have these, with numbers that are easy to read
+# Most rules have these cases, whose numbers are easy to read.
+PLAINEST = ("/first-step", "/trajectory")
 
 
 @dataclass(frozen=True)
@@ -70,7 +69,9 @@ def parting_in(failed: Result, target: FunctionTarget, bench: Bench) -> Parting 
     worst = mismatch_in(first, early.outputs[first], early.case.expected[first]).index
     index = worst if len(worst) == call.x.ndim else (0,) * call.x.ndim
     keys = target.state_keys(failed.case.request["rule"])
-    shown = {f"state.{name}.{own}": (f'state["{k}"]', call.state.get(k)) for own, k in keys.items()}
+    shown: dict[str, tuple[str, Any]] = {
+        f"state.{name}.{own}": (f'state["{k}"]', call.state.get(k)) for own, k in keys.items()
+    }
     shown[f"parameters.{name}"] = ("x", call.x)
     values = []
     for path, (label, before) in shown.items():

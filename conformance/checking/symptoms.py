@@ -88,4 +88,5 @@ def _stepped_twice(request: Request, tensor: Tensor, flat: Array, got: Array) ->
         return x.astype(float)
 
     name = tensor.name
-    return min(doubled(0), doubled(1), key=lambda x: np.median(abs(x - got)))
+    with np.errstate(invalid="ignore"):  # both may be infinite
+        return min(doubled(0), doubled(1), key=lambda x: np.median(abs(x - got)))

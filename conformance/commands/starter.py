@@ -126,7 +126,7 @@ def _equations(rule: Rule[Any]) -> dict[str, str]:
 
 def _states(rule: Rule[Any]) -> dict[Shape, dict[str, Shape]]:
     """The shapes of the state's arrays for a matrix, and for other ranks if the keys vary."""
-    states = {
+    states: dict[Shape, dict[str, Shape]] = {
         shape: {name: array.shape for name, array in rule.blank_state(shape).arrays().items()}
         for shape in (MATRIX, VECTOR, STACK)
     }

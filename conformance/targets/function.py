@@ -128,7 +128,9 @@ class FunctionRun(StatefulRun):
         offered = {"state": self.states[path], "t": self.counts[path]}
         if self.calls is not None:
             self.calls.pop(path, None)
-            self.calls[path] = Call(*copy.deepcopy((x, g, *offered.values())), passed)
+            self.calls[path] = copy.deepcopy(
+                Call(x, g, self.states[path], self.counts[path], passed)
+            )
         try:
             new = self.function(
                 x, g, **passed | {k: v for k, v in offered.items() if k in self.named}

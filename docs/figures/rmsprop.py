@@ -34,9 +34,8 @@ def draw_canyon() -> None:
     figure = new_figure()
     panels = figure.subplots(1, 2, sharey=True)
     momentum_name = f"SGD, η = {MOMENTUM.learning_rate}, β = {MOMENTUM.momentum}"
-    for axes, rule, name in zip(
-        panels, (MOMENTUM, RMSPROP), (momentum_name, RMSPROP_NAME), strict=True
-    ):
+    rules: dict[str, Rule[Any]] = {momentum_name: MOMENTUM, RMSPROP_NAME: RMSPROP}
+    for axes, (name, rule) in zip(panels, rules.items(), strict=True):
         flat, steep = canyon_path(rule).T
         axes.axhline(0, color="0.8", linewidth=1)
         axes.plot(flat, linewidth=4, label="$x_1$, curvature 1")

@@ -66,7 +66,7 @@ def draw_scores() -> None:
 
 def draw_precision() -> None:
     figure = new_figure()
-    axes, errors = figure.subplots(), [score_errors(position) for position in FAR_POSITIONS]
+    axes, errors = figure.subplots(), [score_errors(int(position)) for position in FAR_POSITIONS]
     for label in errors[0]:
         axes.loglog(FAR_POSITIONS, [error[label] for error in errors], "o-", label=label)
     axes.set(xlabel="position", ylabel="error of the score")

@@ -1,4 +1,4 @@
-// The equations of docs/learn, for one coordinate.
+// The equations of docs/reference, for one coordinate.
 //
 // `moments` names the state that the settings call for. `step` takes the settings, the coordinate
 // x, its gradient g (after weight decay), its moments s, the rate and the step count t. It updates

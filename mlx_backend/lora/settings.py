@@ -23,7 +23,12 @@ FEATURES = {
     "prompt_feature": "prompt",
     "completion_feature": "completion",
 }
-OUR_DEFAULTS = {"resume": False, "overwrite": False, "max_loss": None, "clear_cache_threshold": None}
+OUR_DEFAULTS = {
+    "resume": False,
+    "overwrite": False,
+    "max_loss": None,
+    "clear_cache_threshold": None,
+}
 DEFAULTS = CONFIG_DEFAULTS | FEATURES | {"hf_dataset": None} | OUR_DEFAULTS
 HF_DATASET_KEYS = ("path", "config", "train_split", "valid_split", "test_split", *FEATURES)
 PATHS = ("model", "data", "adapter_path", "resume_adapter_file")
