@@ -43,6 +43,7 @@ subtrees:
         title: Rules
         entries:
           - glob: docs/reference/[a-z]*
+      - file: docs/platforms
       - file: docs/dialects
       - file: docs/names
   - caption: API
