@@ -21,6 +21,7 @@ def naming(id):
     return [case for case in GOLDEN if id in case.catches]
 
 
+@pytest.mark.slow
 def test_the_reference_passes_every_case():
     assert [r.case.id for r in runner.check(REFERENCE, GOLDEN) if r.status != "passed"] == []
 

@@ -162,6 +162,7 @@ def test_expected_failures(tmp_path, capsys, manner, status, words):
     assert result[0] == status and words in result[1]
 
 
+@pytest.mark.slow
 def test_the_diagnosis_names_another_dialect_and_admits_ignorance():
     chosen = [case for case in runner.select(["adam/*"], "float32") if not case.is_large]
     chosen = [case for case in chosen if case.id.count("-") < 2]
@@ -177,6 +178,7 @@ def test_a_users_adapter_is_judged_by_the_dialect_given(capsys):
     assert [command(capsys, *words, *like)[0] for like in ([], ["--like", "Keras"])] == [1, 0]
 
 
+@pytest.mark.slow
 def test_without_mlx_all_but_the_default_check_works(tmp_path):
     def refopt(*words):
         script = "import sys; sys.modules['mlx'] = None;"
@@ -189,9 +191,13 @@ def test_without_mlx_all_but_the_default_check_works(tmp_path):
         ("explain", "adam"),
         ("inspect", "tests/refopt/format1/run.cbor"),
         ("check", "--exec", child("well"), *LION),
+        ("exercise", "adam", str(tmp_path / "mine.py")),
+        ("show", "adam/first-step", "--target", "refopt"),
+        ("export", str(tmp_path / "cases"), *LION),
     ]
-    assert [refopt(*words).returncode for words in working] == [0, 0, 0]
+    assert [words for words in working if refopt(*words).returncode] == []
     assert (failed := refopt("check")).returncode == 2 and "pip install" in failed.stderr
+    assert "it needs MLX" in refopt("lora").stderr
 
 
 def test_without_its_extra_lora_says_what_to_install(monkeypatch, capsys):

@@ -31,6 +31,7 @@ def test_the_loss_is_a_cross_entropy_for_each_pair():
 
 
 @pytest.mark.parametrize("manifold", ["ball", "lorentz"])
+@pytest.mark.slow
 def test_a_small_tree_is_learned_and_saved_in_the_ball(embed, capsys, manifold):
     saved = embed("--manifold", manifold, "--dim", 4)
     assert float(capsys.readouterr().out.split("MAP ")[1].split(",")[0]) > 0.95

@@ -15,6 +15,7 @@ from tests.refopt.test_records import FORMAT_1
 from tests.support import same_bits
 
 
+@pytest.mark.slow
 def test_a_run_resumes_bit_for_bit_in_a_new_process(tmp_path):
     expected = []
     for number in range(len(resume.RUNS)):

@@ -133,6 +133,7 @@ def test_the_pair_follows_the_reference_across_a_save(tmp_path, method):
 
 
 @pytest.mark.parametrize(("n", "batch"), [(8, 3), (256, 40)])
+@pytest.mark.slow
 def test_every_way_to_differentiate_the_network_agrees(n, batch):
     butterfly, rng = optim.butterfly, np.random.default_rng(0)
     exact = refopt.butterfly.exact_twiddles(n)

@@ -39,6 +39,7 @@ def dense(gradient, length):
 
 
 @pytest.mark.parametrize("compiled", [False, True])
+@pytest.mark.slow
 def test_several_tables_take_the_steps_of_their_dense_gradients(compiled):
     model, twin, optimizer = recommender(), recommender(), optim.SGD(0.125)
     indices = [
