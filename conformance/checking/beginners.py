@@ -74,7 +74,7 @@ IN_THE_EQUATIONS: dict[str, tuple[str, str, str | Callable[[re.Match[str]], str]
 STATE_NOT_STORED = Mistake(
     "state-not-stored",
     "The new values are not stored in state, so the next step starts from the old ones. "
-    "Assign each one, as in state[key] = value.",
+    "Assign each one, as in state[key] = value, under the key that the starter names.",
     stepping.checked_step,
     CALL,
     f"{CALL}[0], replace(state, step=state.step + 1)",

@@ -114,9 +114,9 @@ def parser() -> argparse.ArgumentParser:
     exercise.add_argument("file", type=Path)
 
     # Its arguments are mlx-lm's, so it reads them itself.
-    commands.add_parser(
-        "lora", help="Fine-tune a language model as mlx_lm.lora does", add_help=False
-    )
+    summary = "Fine-tune a language model as mlx_lm.lora does"
+    lora = commands.add_parser("lora", help=summary, add_help=False, allow_abbrev=False)
+    _add_rules(lora, "the optimizer may be a rule that this file registers")
     return main
 
 

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import NamedTuple
 
+from conformance.checking.agreement import cost
 from conformance.checking.coverage import Coverage
 from conformance.checking.diagnosis import Diagnosis
 from conformance.checking.experiments import Bench
@@ -74,6 +75,16 @@ class Row:
     def failures(self) -> list[list[Result]]:
         """The failed cases, with those that have one error together."""
         return equal_errors(result for result in self.results if result.status == "failed")
+
+    def leading_failure(self) -> Result:
+        """A failure that the first line of the diagnosis is about."""
+        failed, found = [result for alike in self.failures() for result in alike], self.diagnosis
+        if found and found.mistakes:
+            return next((r for r in failed if found.mistakes[0] in r.case.catches), failed[0])
+        ids = found.findings[0].cases if found and found.findings and not found.dialects else ()
+        return min(
+            (r for r in failed if r.case.id in ids), key=lambda r: cost(r.case), default=failed[0]
+        )
 
     def shortfall(self) -> str:
         """A sentence on how much ran and what the rest needs."""

@@ -9,6 +9,7 @@ from rich.padding import Padding
 from rich.table import Table
 from rich.text import Text
 
+from conformance.reports.advice import advice_on
 from conformance.reports.details import Section
 from conformance.reports.report import Report, Row
 from conformance.targets.target import Target
@@ -83,9 +84,11 @@ def _show_failures(report: Report, row: Row, console: Console) -> None:
         say(console, f"and {hidden} more; --json and --html have them all", indent=2)
     for line in row.diagnosis.lines() if row.diagnosis else ():
         say(console, f"Diagnosis: {line}", "yellow", indent=2)
+    for sentence in advice_on(row.results):
+        say(console, f"Advice: {sentence}", "yellow", indent=2)
     # Unwrapped, so that it can be copied.
     console.print(
-        printable(f"  To see one: {report.show_command(failures[0][0])}\n"), soft_wrap=True
+        printable(f"  To see one: {report.show_command(row.leading_failure())}\n"), soft_wrap=True
     )
 
 

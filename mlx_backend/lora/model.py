@@ -36,7 +36,8 @@ def prepare_for_training(model: nn.Module, settings: Settings) -> None:
     """Freeze the model, and then add adapters to its last layers or unfreeze those."""
     if settings.num_layers > len(model.layers):
         raise ValueError(
-            f"num_layers is {settings.num_layers}, but the model has {len(model.layers)}"
+            f"num_layers is {settings.num_layers}, but the model has {len(model.layers)}. "
+            "Set it to that or less, or to -1 for all layers"
         )
     mx.random.seed(settings.seed)
     model.freeze()

@@ -77,7 +77,8 @@ def parser(exit_on_error: bool = True) -> argparse.ArgumentParser:
     flags = argparse.ArgumentParser(
         prog="refopt lora",
         description="Fine-tune a language model, with the flags and the YAML of mlx_lm.lora.",
-        epilog="Exit status: 0 if the run has ended, 1 if it has diverged, 2 for bad input, and "
+        epilog="With --rules FILE.py, the optimizer may be a rule that this file registers. "
+        "Exit status: 0 if the run has ended, 1 if it has diverged, 2 for bad input, and "
         "128 plus the signal's number if it was stopped.",
         parents=[build_parser()],
         conflict_handler="resolve",

@@ -152,7 +152,9 @@ def from_item(item: Any) -> Any:
         return fields
     name = fields.pop("type")
     if name not in Recordable.TYPES:
-        raise RecordError(f"unknown type {name!r:.60}")
+        raise RecordError(
+            f"unknown type {name!r:.60}. If it is of a rule of your own, import that rule first"
+        )
     try:
         return Recordable.TYPES[name].from_fields(**fields)
     except (TypeError, ValueError, OverflowError) as error:

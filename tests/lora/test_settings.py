@@ -45,6 +45,21 @@ def test_the_settings_in_the_docs_train(text, model, ours):
     assert saved().state.step
 
 
+def test_a_rule_of_your_own_trains_and_resumes(config, ours):
+    Path("mine.py").write_text(
+        "import mlx.core as mx, mlx_backend as optim\n"
+        "@optim.register\n"
+        "class SignStep(optim.Rule):\n"
+        "    size: float = 1.0\n"
+        "    def apply_single(self, gradient, parameter, state):\n"
+        "        return parameter - self.learning_rate * self.size * mx.sign(gradient)\n"
+    )
+    config(optimizer="signstep", optimizer_config={"signstep": {"size": 2}}, iters=1)
+    ours("--rules", "mine.py")
+    assert all(np.allclose(abs(a), 2e-3) for key, a in adapters().items() if key.endswith("b"))
+    assert "2 steps taken" in ours("--rules", "mine.py", "--resume", "--iters", 2).text
+
+
 def test_values_work_as_they_are_typed(ours):
     append(
         "learning_rate: '1e-5'\niters: 4e0\nclear_cache_threshold: 1GB\nMax-Seq-Length: 64\n"

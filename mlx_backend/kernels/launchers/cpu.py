@@ -59,7 +59,7 @@ class Job(NamedTuple):
 
     words: array.array
     elements: int
-    arrays_in_use: list[mx.array]
+    arrays_in_use: list[mx.array]  # only held, so that their memory outlives the run
 
 
 class CpuLaunch(Launch):
