@@ -1,3 +1,4 @@
+import os
 import random
 import subprocess
 import sys
@@ -40,7 +41,7 @@ def test_a_killed_save_leaves_a_whole_file(tmp_path):
 
 @pytest.mark.parametrize(("spec", "shape"), [*MANIFOLDS, (refopt.Stiefel(), (4, 4))], ids=str)
 @pytest.mark.parametrize("rule", ["RiemannianAdam", "RiemannianSGD"])
-def test_ten_thousand_steps_stay_on_the_manifold(spec, shape, rule):
+def test_thousands_of_steps_stay_on_the_manifold(spec, shape, rule):
     """Four rates, each under random gradients and under a loss that pushes outward for ever."""
     shape = (50, 5) if isinstance(spec, refopt.Lorentz) else shape  # its worst steps are rare
     rates, manifold = [1e-3, 0.1, 1, 10], counterpart(spec)
@@ -49,7 +50,8 @@ def test_ten_thousand_steps_stay_on_the_manifold(spec, shape, rule):
     optimizer = getattr(optim, rule)(1.0, manifold=manifold, groups=groups, **settings)
     mx.random.seed(0)
     points = [[manifold.random(shape) for _ in range(2)] for _ in rates]
-    for _ in range(10_000):
+    # A step on matrices takes ten times as long as one on vectors.
+    for _ in range(10_000 if spec.POINT_AXES < 2 or os.environ.get("THOROUGH") else 2_000):
         noise = mx.random.normal(shape)
         points = optimizer.apply_gradients([[noise, -pair[1]] for pair in points], points)
         mx.eval(points, optimizer.state)

@@ -28,7 +28,7 @@ def test_the_largest_cases_pass_the_reference_and_reject_their_mistake():
 
 
 def test_nine_mistakes_in_ten_are_named_first():
-    ids = list(CATALOGUE)[:: 1 if os.environ.get("ALL_MISTAKES") else 8]  # all take half an hour
+    ids = list(CATALOGUE)[:: 1 if os.environ.get("THOROUGH") else 8]  # all take half an hour
     named = {id: diagnosed(id).mistakes for id in ids}
     first = sum(found[:1] == [id] for id, found in named.items())
     print(
