@@ -73,8 +73,7 @@ def assigned(text: str, owner: str, known: Iterable[str]) -> tuple[str, Any]:
     name = "learning_rate" if name.lower() == "lr" else name.replace("-", "_")
     name = choose(f"setting of {owner}", name, known)
     if name == "manifold":
-        names = sorted({*refopt.manifolds.__all__} - {"Manifold", "Product", "LearnedCurvature"})
-        return name, getattr(refopt, choose(name, written.replace("-", ""), names))()
+        return name, refopt.manifolds.manifold_named(written.replace("-", ""))
     with contextlib.suppress(ValueError, SyntaxError):
         return name, ast.literal_eval(written.capitalize())
     return name, written.lower()

@@ -11,6 +11,7 @@ import mlx_backend as optim
 import refopt
 from mlx_backend.lora.settings import Given, Settings
 from mlx_backend.lora.yaml_file import whole_if_possible, with_known_keys
+from mlx_backend.manifolds import counterpart
 from mlx_backend.optimizers.base import optimizer_of
 from mlx_backend.optimizers.hidden_layers import HiddenLayersOptimizer
 from mlx_backend.optimizers.signatures import Shared
@@ -106,8 +107,7 @@ def _value(value: Any) -> Any:
 def _manifold(value: Any) -> Any:
     if isinstance(value, dict):
         return {pattern: _manifold(name) for pattern, name in value.items()}
-    names = sorted({*refopt.manifolds.__all__} - {"Manifold", "Product", "LearnedCurvature"})
-    return getattr(optim, choose("manifold", str(value).replace("_", ""), names))()
+    return counterpart(refopt.manifolds.manifold_named(str(value).replace("_", "")))
 
 
 def _dialect(rule: Any, asked: str | None) -> str | None:

@@ -10,6 +10,7 @@ from refopt.manifolds.spd import SPD
 from refopt.manifolds.sphere import Sphere
 from refopt.manifolds.stand_ins import LearnedCurvature
 from refopt.manifolds.stiefel import Stiefel
+from refopt.validation import choose
 
 __all__ = [
     "SPD",
@@ -23,3 +24,10 @@ __all__ = [
     "Sphere",
     "Stiefel",
 ]
+
+
+def manifold_named(name: str) -> Manifold:
+    """The manifold of this name, in any case, among those that need no arguments."""
+    kinds = Euclidean, Grassmann, Lorentz, PoincareBall, SPD, Sphere, Stiefel
+    by_name = {kind.__name__: kind for kind in kinds}
+    return by_name[choose("manifold", name, by_name)]()

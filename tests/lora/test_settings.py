@@ -182,6 +182,18 @@ def test_the_log_shows_the_norm_of_the_gradient(config, ours):
     assert "grad norm" in run.text and f"{np.linalg.norm(moved):.4g}" in run.text
 
 
+def test_a_manifold_is_chosen_by_its_name(config, ours):
+    def use(name):
+        settings = {"riemanniansgd": {"manifold": {"*.lora_a": name}}}
+        config(optimizer="riemanniansgd", optimizer_config=settings, iters=2)
+
+    use("sphere")
+    assert "are not on Sphere" in ours(status=2).text
+    use("poincare_ball")
+    ours()
+    assert saved().optimizer.manifolds == (("*.lora_a", refopt.PoincareBall()),)
+
+
 def test_defaults_that_depend_on_the_rule(config):
     config(learning_rate=None, optimizer_config={"prodigy": {"state_dtype": "int8"}})
     settings = settings_of(given_in(["-c", "config.yaml", "--optimizer", "Prodigy"]))
